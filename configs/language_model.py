@@ -1,0 +1,223 @@
+"""The base classes of the built-in language models: their knobs, and the configs that follow."""
+
+from typing import Annotated, Any, Literal
+
+import fiddle as fdl
+
+from ..trainer.core import hardware
+from ..trainer.core.knobs import Files, Role
+from ..trainer.core.values import Count, Fraction, Natural, NonNegative, Positive, Range
+from ..trainer.data.prompts import PromptSet
+from ..trainer.data.sources import Source
+from ..trainer.data.text import TextDataset
+from ..trainer.hub import assets
+from ..trainer.inference.settings import EngineSettings, Sampling
+from ..trainer.layers.rope import Rope
+from ..trainer.loops.experiment import Experiment
+from ..trainer.models import lora
+from ..trainer.models.config import LORA_TARGETS, Architecture, DecoderConfig
+from ..trainer.models.decoder import Decoder
+from ..trainer.tasks.learner import Learner
+from ..trainer.tasks.task import Task
+
+WEIGHTS = Role.WEIGHTS
+LoraTarget = Literal["query", "key", "value", "out", "gate", "up", "down"]
+
+
+class LanguageModel(Experiment, Sampling, EngineSettings):
+    """The decoder on text. Subclasses say where its architecture comes from."""
+
+    train_files: Annotated[str | list[str] | dict[str, Positive] | None, Role.PATH, Role.DATA] = (
+        None
+    )
+    eval_files: Files = None
+    decode_files: Files = None
+    prompts: str | list[str] = []
+    columns: Annotated[dict[str, str], Role.DATA] = {}
+    token_dtype: Literal["uint16", "uint32"] = "uint16"
+    packing: bool = True
+    seq_len: Annotated[Count | None, Role.KEPT] = None
+    tokenizer: Annotated[str | None, WEIGHTS, Role.FOLDER] = "byte"
+    add_bos: Annotated[bool | None, WEIGHTS] = None
+
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dropout: Fraction = 0.0
+    remat: Literal["none", "dots", "full"] = "none"
+    scan_layers: bool | None = None
+    lora_rank: Annotated[Natural, WEIGHTS] = 0
+    lora_alpha: Annotated[Positive | None, WEIGHTS] = None
+    lora_targets: Annotated[list[LoraTarget], WEIGHTS] = list(LORA_TARGETS)  # type: ignore[arg-type]
+
+    optimizer: Literal["adamw", "muon", "adafactor", "sgd"] = "adamw"
+    learning_rate: NonNegative = 1e-3
+    schedule: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
+    warmup_steps: Natural = 100
+    final_lr_fraction: Annotated[float, Range(0, 1)] = 0.1
+    weight_decay: NonNegative = 0.1
+    beta1: Fraction = 0.9
+    beta2: Fraction = 0.99
+    clip_norm: NonNegative | None = 1.0
+    ema_decay: Fraction = 0.0
+    freeze: str | list[str] = []
+
+    def architecture(self) -> fdl.Config:
+        raise NotImplementedError
+
+    def tokenizer_config(self) -> fdl.Config | None:
+        if self.tokenizer is None:
+            return None
+        sources = [
+            self.source("train_files"),
+            *([self.source("eval_files")] if self.eval_files else []),
+        ]
+        return fdl.Config(assets.load_tokenizer, self.tokenizer, self.assets, sources, self.add_bos)
+
+    def task(self) -> fdl.Config:
+        decoder = fdl.Config(
+            DecoderConfig,
+            architecture=self._shape,
+            dtype=fdl.Config(hardware.resolve_dtype, self.dtype),
+            dropout=self.dropout,
+            remat=self.remat,
+            scan_layers=self.scan_layers,
+            lora_rank=self.lora_rank,
+            lora_alpha=self.lora_alpha,
+            lora_targets=self.lora_targets,
+        )
+        learner = fdl.Config(
+            Learner,
+            num_steps=self.num_train_steps,
+            freeze=_as_list(self.freeze),
+            train_only=lora.ADAPTER if self.lora_rank else None,
+            **{name: getattr(self, name) for name in _LEARNER_KNOBS},
+        )
+        model = fdl.Config(Decoder, decoder)
+        return fdl.Config(Task, model=model, learner=learner, tokenizer=self.tokenizer_config())
+
+    def datasets(self) -> list[fdl.Config]:
+        training = self.text_dataset("train", "train_files", is_training=True)
+        return [
+            training,
+            *([self.text_dataset("validation", "eval_files")] if self.eval_files else []),
+        ]
+
+    def decoder_datasets(self) -> list[fdl.Config]:
+        source = self.source("decode_files")
+        return [
+            fdl.Config(PromptSet, name="prompts", source=source, prompts=_as_list(self.prompts))
+        ]
+
+    def source(self, knob: str) -> fdl.Config:
+        """The data that one of this experiment's knobs names."""
+        return fdl.Config(
+            Source,
+            knob=knob,
+            files=getattr(self, knob),
+            columns=self.columns,
+            tfds_data_dir=self.tfds_data_dir,
+            tfds_download=self.tfds_download,
+        )
+
+    def text_dataset(self, name: str, knob: str, is_training: bool = False) -> fdl.Config:
+        return fdl.Config(
+            TextDataset,
+            name=name,
+            is_training=is_training,
+            batch_size=self.batch_size,
+            source=self.source(knob),
+            tokenizer=self.tokenizer_config(),
+            vocab_size=fdl.Config(assets.vocabulary_of, self._shape),
+            seq_len=fdl.Config(assets.window_length, self._shape, self.seq_len),
+            seed=self.seed,
+            packing=self.packing,
+            token_dtype=self.token_dtype,
+        )
+
+    @property
+    def _shape(self) -> fdl.Config:
+        return fdl.Config(
+            assets.fitted, self.architecture(), self.tokenizer_config(), self.seq_len, self.assets
+        )
+
+
+class FromScratch(LanguageModel):
+    """A decoder whose architecture is spelt out in knobs. The defaults are GPT-2's blocks without
+    biases; `LlamaBlocks` has the other kind."""
+
+    seq_len: int = 256
+    num_layers: Annotated[Count, WEIGHTS] = 4
+    num_heads: Annotated[Count, WEIGHTS] = 4
+    model_dim: Annotated[Count, WEIGHTS] = 128
+    vocab_size: Annotated[Count | None, WEIGHTS] = None
+    num_kv_heads: Annotated[Count | None, WEIGHTS] = None
+    head_dim: Annotated[Count | None, WEIGHTS] = None
+    mlp_dim: Annotated[Count | None, WEIGHTS] = None
+    positions: Annotated[Literal["learned", "rope"], WEIGHTS] = "learned"
+    rope_theta: Annotated[Positive, WEIGHTS] = 10_000.0
+    rope_factor: Annotated[Positive, WEIGHTS] = 1.0
+    rope_original_context: Annotated[Count | None, WEIGHTS] = None
+    norm: Annotated[Literal["layer", "rms"], WEIGHTS] = "layer"
+    activation: Annotated[Literal["gelu_tanh", "gelu", "silu", "relu", "relu2"], WEIGHTS] = (
+        "gelu_tanh"
+    )
+    gated_mlp: Annotated[bool, WEIGHTS] = False
+    qk_norm: Annotated[bool, WEIGHTS] = False
+    use_bias: Annotated[bool, WEIGHTS] = False
+    tie_embeddings: Annotated[bool, WEIGHTS] = True
+    sliding_window: Annotated[Count | None, WEIGHTS] = None
+    init_std: Positive = 0.02
+    zero_init_outputs: bool = False
+
+    def architecture(self) -> fdl.Config:
+        rope = fdl.Config(Rope, self.rope_theta, self.rope_factor, self.rope_original_context)
+        return fdl.Config(
+            Architecture,
+            vocab_size=fdl.Config(assets.vocabulary_size, self.tokenizer_config(), self.vocab_size),
+            context=self.seq_len or 1024,
+            rope=rope if self.positions == "rope" else None,
+            biases=("qkv", "out", "mlp", "norm") if self.use_bias else (),
+            **{name: getattr(self, name) or 0 for name in ("num_kv_heads", "head_dim", "mlp_dim")},
+            **{name: getattr(self, name) for name in _ARCHITECTURE_KNOBS},
+        )
+
+    def task(self) -> fdl.Config:
+        task = super().task()
+        task.model.config.init_std = self.init_std
+        task.model.config.zero_init_outputs = self.zero_init_outputs
+        return task
+
+
+class LlamaBlocks(FromScratch):
+    positions = "rope"
+    norm = "rms"
+    activation = "silu"
+    gated_mlp = True
+
+
+_LEARNER_KNOBS = (
+    "optimizer",
+    "learning_rate",
+    "schedule",
+    "warmup_steps",
+    "final_lr_fraction",
+    "weight_decay",
+    "beta1",
+    "beta2",
+    "clip_norm",
+    "ema_decay",
+)
+_ARCHITECTURE_KNOBS = (
+    "num_layers",
+    "num_heads",
+    "model_dim",
+    "norm",
+    "activation",
+    "gated_mlp",
+    "qk_norm",
+    "tie_embeddings",
+    "sliding_window",
+)
+
+
+def _as_list(value: Any) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)

@@ -1,0 +1,1 @@
+"""The machinery behind every mode. Imports point toward `core`; docs/code.md has the map."""

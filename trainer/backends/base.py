@@ -1,0 +1,106 @@
+"""What the two backends share. Outside a compiled step, all arrays are global arrays on `mesh`."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ..core.contracts import Batch, Tree
+from .mesh import AXES, BATCH_AXES, partition_spec
+
+
+class Backend(abc.ABC):
+    """Places state and batches, compiles steps and sums across replicas.
+
+    A step is written once, as a function of a state and a batch. It calls `sum` and `gather`
+    wherever it has seen only its own rows.
+    """
+
+    name: str
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self.replicated = NamedSharding(mesh, PartitionSpec())
+        self.sizes = {axis: mesh.shape.get(axis, 1) for axis in AXES}
+        row_axes = tuple(axis for axis in BATCH_AXES if axis in mesh.shape)
+        self.by_rows = NamedSharding(mesh, PartitionSpec(row_axes))
+        self.row_shards = self.sizes["data"] * self.sizes["fsdp"]
+
+    @property
+    @abc.abstractmethod
+    def shards_in_step(self) -> int:
+        """How many shards of rows the batch has, as a step sees it."""
+
+    @abc.abstractmethod
+    def place(self, batch: Batch, total_rows: int) -> Batch:
+        """Readies this process's `local_rows` of a batch for a compiled step."""
+
+    @abc.abstractmethod
+    def compile_update(self, step: Callable[..., Any], state: Tree) -> Callable[..., Any]:
+        """Compiles `step(state, batch) -> (state, results)`, donating the state."""
+
+    @abc.abstractmethod
+    def compile(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """Compiles `step(params, batch) -> results`. Every process gets all the results."""
+
+    @abc.abstractmethod
+    def sum(self, tree: Tree) -> Tree:
+        """Inside a step: adds up what each replica has summed over its own rows."""
+
+    @abc.abstractmethod
+    def gather(self, tree: Tree) -> Tree:
+        """Inside a step: joins the replicas' per-row arrays in the order of the global batch."""
+
+    def local_rows(self, total_rows: int) -> range:
+        indices = self.by_rows.addressable_devices_indices_map((total_rows,)).values()
+        spans = [range(total_rows)[index[0]] for index in indices if index]
+        return range(min(span.start for span in spans), max(span.stop for span in spans))
+
+    def lay_out(self, shapes: Tree) -> Tree:
+        """Gives each abstract array the sharding that its logical axis names call for."""
+
+        def with_sharding(leaf: Any) -> jax.ShapeDtypeStruct:
+            array = leaf.value if isinstance(leaf, nn.Partitioned) else leaf
+            spec = partition_spec(getattr(leaf, "names", ()), array.shape, self.sizes)
+            sharding = NamedSharding(self.mesh, spec)
+            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+        return jax.tree.map(with_sharding, shapes, is_leaf=lambda x: isinstance(x, nn.Partitioned))
+
+    def create(self, make: Callable[..., Tree], layout: Tree, given: Tree, seed: int) -> Tree:
+        """Runs `make(given, seed)` so that each device only ever holds its own part of the result."""
+        compiled = jax.jit(make, out_shardings=shardings_of(layout), donate_argnums=0)
+        return compiled(given, np.uint32(seed))
+
+    def fetch(self, results: Tree) -> Tree:
+        return jax.tree.map(np.asarray, results)
+
+    def replicas(self) -> list[Mesh]:
+        """Groups of devices that each hold a whole copy of the weights."""
+        groups = self.mesh.devices.reshape(-1, 1, self.sizes["fsdp"], self.sizes["tensor"])
+        return [Mesh(group, AXES) for group in groups]
+
+    def __str__(self) -> str:
+        devices = self.mesh.devices.ravel()
+        processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
+        return f"{len(devices)} x {devices[0].device_kind}{processes}, {self.name}"
+
+
+def shardings_of(tree: Tree) -> Tree:
+    return jax.tree.map(lambda array: array.sharding, tree)
+
+
+def view_on(mesh: Mesh, tree: Tree) -> Tree:
+    """The same buffers, without a copy, as arrays on a mesh with fewer or more replicas."""
+    devices = set(mesh.devices.flat)
+
+    def view(array: Any) -> jax.Array:
+        pieces = [shard.data for shard in array.addressable_shards if shard.device in devices]
+        sharding = NamedSharding(mesh, array.sharding.spec)
+        return jax.make_array_from_single_device_arrays(array.shape, sharding, pieces)
+
+    return jax.tree.map(view, tree)

@@ -1,0 +1,48 @@
+"""One program over global arrays, which the compiler partitions across the mesh."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..core.contracts import Batch, Tree
+from .base import Backend, shardings_of
+from .mesh import logical_axes, make_mesh
+
+
+class SpmdBackend(Backend):
+    def __init__(self, sizes: Mapping[str, int]) -> None:
+        super().__init__(make_mesh(sizes))
+        self.name = "SPMD mesh " + " ".join(f"{axis}={n}" for axis, n in self.mesh.shape.items())
+
+    @property
+    def shards_in_step(self) -> int:
+        return self.row_shards
+
+    def place(self, batch: Batch, total_rows: int) -> Batch:
+        if jax.process_count() == 1:
+            return jax.device_put(batch, self.by_rows)
+        first = self.local_rows(total_rows).start
+
+        def assemble(local: np.ndarray) -> jax.Array:
+            return jax.make_array_from_callback(
+                (total_rows, *local.shape[1:]),
+                self.by_rows,
+                lambda index: local[np.arange(total_rows)[index[0]] - first],  # type: ignore[index]
+            )
+
+        return jax.tree.map(assemble, batch)
+
+    def compile_update(self, step: Callable[..., Any], state: Tree) -> Callable[..., Any]:
+        outputs = (shardings_of(state), self.replicated)
+        return jax.jit(logical_axes(self.mesh)(step), out_shardings=outputs, donate_argnums=0)
+
+    def compile(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.jit(logical_axes(self.mesh)(step), out_shardings=self.replicated)
+
+    def sum(self, tree: Tree) -> Tree:
+        return tree
+
+    def gather(self, tree: Tree) -> Tree:
+        return tree

@@ -1,0 +1,49 @@
+"""Process-wide settings that make JAX fast, applied before it starts."""
+
+import ctypes
+import functools
+import platform
+
+from ml_collections import ConfigDict
+
+from ..core.errors import UserError
+from ..core.files import digest
+from ..core.runtime import cache_folder
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def tune_allocator() -> None:
+    """Makes glibc keep freed memory. XLA on the CPU asks for its scratch memory at every step,
+    and otherwise pays a page fault for each 4 kB of it, every time."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
+        mallopt(_M_ARENA_MAX, 1)
+
+
+def use_compile_cache(runtime: ConfigDict) -> None:
+    """Keeps compiled programs between launches, unless the user has set up JAX's cache already."""
+    import jax
+
+    from ..core import console, hardware
+
+    if not runtime.compile_cache or jax.config.values["jax_compilation_cache_dir"]:
+        return
+    try:
+        folder = cache_folder(runtime, "compiled")
+    except UserError as error:
+        console.say(f"Running without the compile cache. {error}")
+        return
+    # Machines that share a home folder must not load code made for each other's processors.
+    processor = digest(sorted(hardware.cpu_features()))[:8]
+    jax.config.update("jax_compilation_cache_dir", str(folder / processor))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
+
+
+@functools.cache
+def start_profiler(port: int) -> object:
+    import jax
+
+    return jax.profiler.start_server(port)

@@ -1,0 +1,1 @@
+"""The one checkpoint format: writing, reading and retention."""

@@ -1,0 +1,67 @@
+"""Opens a checkpoint, and restores any of its arrays into any sharding."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from etils import epath
+
+from ..core import files
+from ..core.errors import UserError
+from . import format
+
+Exchange = Callable[[str, Any], list[Any]]
+"""Takes a topic and this process's value; returns the values of all processes."""
+
+
+class Checkpoint:
+    def __init__(self, path: epath.Path) -> None:
+        self.path = path
+        self.manifest = format.read_manifest(path)
+        self.step = self.manifest.step
+
+    def verify(self, exchange: Exchange) -> None:
+        """Raises `Damaged` in every process if any file differs. The processes share the reading."""
+        expected = self.manifest.checksums
+        share = sorted(expected)[jax.process_index() :: jax.process_count()]
+        found = format.checksums(self.path, share)
+        faults = [
+            f"{name} is {'missing' if found[name] == 'missing' else 'altered'}"
+            for name in share
+            if found[name] != expected[name]
+        ]
+        for faults_of_a_process in exchange("verify", faults):
+            if faults_of_a_process:
+                raise format.Damaged(self.path, faults_of_a_process[0])
+
+    def assets(self) -> dict[str, Any]:
+        return files.read_json(self.path / format.ASSETS)
+
+    def holds(self, name: str, array: Any) -> bool:
+        return self.manifest.arrays.get(name) == [list(array.shape), str(array.dtype)]
+
+    def restore(self, wanted: Mapping[str, Any]) -> dict[str, jax.Array]:
+        """`wanted` maps names to abstract arrays with shardings."""
+        import orbax.checkpoint as ocp
+
+        for name, array in wanted.items():
+            if not self.holds(name, array):
+                shape, dtype = self.manifest.arrays.get(name, ("", "nothing"))
+                raise UserError(
+                    f"The model needs {name} as {array.dtype}{list(array.shape)}, "
+                    f"but {self.path} holds {dtype}{shape}."
+                )
+        item = dict(wanted)
+        restore_args = ocp.checkpoint_utils.construct_restore_args(item)
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as orbax:
+            args = ocp.args.PyTreeRestore(item, restore_args=restore_args, partial_restore=True)
+            return orbax.restore(self.path / format.STATE, args=args)
+
+
+def locate(path: str) -> tuple[epath.Path, int | None]:
+    """The checkpoints folder, and perhaps the step, that a user's path means. It may name a job
+    folder, its `checkpoints` or a single step."""
+    root = files.resolve(path)
+    if format.step_of(root) is not None:
+        return root.parent, format.step_of(root)
+    return (root / "checkpoints" if (root / "checkpoints").is_dir() else root), None

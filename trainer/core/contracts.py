@@ -1,0 +1,100 @@
+"""What the loops ask of datasets and what they get from models. Nothing here knows about text."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Protocol
+
+from ml_collections import ConfigDict
+
+Tree = Any
+Batch = dict[str, Any]
+"""Arrays that share a leading row axis. A row of zeros must have no weight: it is the padding."""
+
+Metrics = dict[str, tuple[Any, Any]]
+"""Name to (sum, weight). Pairs add up exactly across microbatches, devices and batches.
+
+`loss` is what training lowers. The sum of `tokens`, or else the weight of the loss, is the work
+that throughput counts."""
+
+Record = dict[str, Any]
+
+
+def means(metrics: Metrics) -> dict[str, float]:
+    """The weighted mean of each metric that has weight, and the weight of the loss."""
+    result = {name: float(s) / float(w) for name, (s, w) in metrics.items() if float(w) > 0}
+    result.pop("tokens", None)
+    if "loss" in metrics:
+        weight = float(metrics["loss"][1])
+        result["weight"] = int(weight) if weight.is_integer() else weight
+    return result
+
+
+@dataclasses.dataclass(kw_only=True)
+class Dataset(abc.ABC):
+    """A sequence of rows, endless for training, cut into global batches of `batch_size`."""
+
+    name: str
+    batch_size: int
+    is_training: bool = False
+
+    def check(self) -> None:  # noqa: B027
+        """Quickly refuses what is plainly wrong, such as a missing file, without reading the data."""
+
+    def prepare(self, runtime: ConfigDict) -> str:
+        """Checks and caches the data. Returns text that changes whenever the data does."""
+        return ""
+
+    @abc.abstractmethod
+    def batches(self, start: int, rows: range) -> Iterator[Batch]:
+        """Yields the given `rows` of each global batch, from row `start` of the sequence on.
+
+        Each process asks for its own `rows`, which may be none, and gets the same number of
+        batches. The last batch of a finite sequence may come short; the loop pads it.
+        """
+
+    def num_batches(self) -> int | None:
+        """For the progress bar, if it is known."""
+        return None
+
+    def report(self, outputs: Iterable[Batch]) -> tuple[dict[str, float], Iterable[Record]]:
+        """Turns the model's per-row outputs, one global batch at a time, into further metrics
+        and a record for each example."""
+        return {}, ()
+
+
+class WeightSource(Protocol):
+    """Published weights that a model starts from."""
+
+    def load(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
+        """Given abstract arrays by name, returns those it has values for, in their shardings."""
+
+    def fingerprint(self) -> str:
+        """Text that changes whenever the weights do."""
+
+
+class Assets:
+    """What an experiment reads from outside to define its model, such as a tokenizer.
+
+    Checkpoints store these values, and put them back before the experiment is built again, so
+    the original files are needed only once.
+    """
+
+    def __init__(self, stored: Mapping[str, Any] | None = None) -> None:
+        self.values = dict(stored or {})
+        self._built: dict[str, Any] = {}
+
+    def remember(self, name: str, read: Callable[[], Any]) -> Any:
+        """The stored value, or else what `read` returns, which must fit in JSON."""
+        if name not in self.values:
+            self.values[name] = read()
+        return self.values[name]
+
+    def built(self, name: str, read: Callable[[], Any], build: Callable[[Any], Any]) -> Any:
+        """The one object that `build` makes of the remembered value, however many configs ask."""
+        if name not in self._built:
+            self._built[name] = build(self.remember(name, read))
+        return self._built[name]
+
+    def __repr__(self) -> str:
+        return "Assets()"

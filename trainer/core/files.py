@@ -1,0 +1,74 @@
+"""Small file operations that local folders and buckets share."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import uuid
+from collections.abc import Iterator
+from typing import IO, Any
+
+from etils import epath
+
+
+def is_remote(path: epath.PathLike) -> bool:
+    return "://" in str(path)
+
+
+def resolve(path: epath.PathLike) -> epath.Path:
+    return epath.Path(path if is_remote(path) else os.path.realpath(os.path.expanduser(path)))
+
+
+def make_durable(path: epath.PathLike) -> None:
+    """Returns once a file's content, or a folder's list of names, would survive a power cut."""
+    if not is_remote(path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def atomic_writer(path: epath.Path, durable: bool = True) -> Iterator[IO[bytes]]:
+    """Readers see the old content or all of the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        with draft.open("wb") as file:
+            yield file
+        if durable:
+            make_durable(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: epath.Path, text: str, durable: bool = True) -> None:
+    with atomic_writer(path, durable) as file:
+        file.write(text.encode())
+
+
+def write_json(path: epath.Path, value: Any, durable: bool = True) -> None:
+    write_text(path, json.dumps(value, indent=1), durable)
+
+
+def read_json(path: epath.Path) -> Any:
+    """The content of a file of our own, or None if it is absent or unreadable."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def json_line(record: dict[str, Any]) -> bytes:
+    """Strict JSON has no NaN or infinity: at the top level of a record they become null."""
+    finite = {
+        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()
+    }
+    return json.dumps(finite, default=str).encode() + b"\n"
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:32]

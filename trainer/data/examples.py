@@ -1,0 +1,95 @@
+"""What each shape of row means: the text to tokenize, and the part of it that has a loss."""
+
+import enum
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from ..core import values
+from ..core.errors import UserError
+from . import chat
+from .columns import Columns
+from .readers import Cell
+from .sources import Source
+from .tokenizers import Tokenizer
+
+_SHAPES = (("prompt", "choices", "label"), ("prompt", "completion"), ("messages",), ("text",))
+
+
+class Kind(enum.IntEnum):
+    DOCUMENT = 0
+    COMPLETION = 1
+    CHAT = 2
+    WRONG_CHOICE = 3
+    RIGHT_CHOICE = 4
+
+
+class Example(NamedTuple):
+    kind: Kind
+    text: Any
+    """A string or, for a document, an iterator of its chunks."""
+    scored: list[tuple[int, int]] | None = None
+    """Spans of characters; None is the whole text."""
+
+
+def example_columns(source: Source) -> Columns:
+    return Columns(_SHAPES, ["id"], source.columns)
+
+
+def examples_of(row: dict[str, Any], tokenizer: Tokenizer, training: bool) -> list[Example]:
+    """A row of choices gives an example for each; for training, only the right one."""
+    if row.keys() >= set(_SHAPES[0]):
+        prompt, choices = (
+            text_field(row, "prompt"),
+            values.check("choices", json_field(row, "choices"), list[str]),
+        )
+        read = values.parse if isinstance(row["label"], str) else values.check
+        label = read("label", row["label"], values.Natural)
+        if label >= len(choices) or not all(choices):
+            raise UserError(f"label ({label}) must count from 0 into choices, none of them empty.")
+        return [
+            _continuation(
+                Kind.RIGHT_CHOICE if index == label else Kind.WRONG_CHOICE, prompt, choice
+            )
+            for index, choice in enumerate(choices)
+            if index == label or not training
+        ]
+    if row.keys() >= set(_SHAPES[1]):
+        return [
+            _continuation(Kind.COMPLETION, text_field(row, "prompt"), text_field(row, "completion"))
+        ]
+    if "messages" in row:
+        messages = chat.check_messages(json_field(row, "messages"))
+        return [Example(Kind.CHAT, *chat.render_with_answers(tokenizer, messages))]
+    is_chunked = isinstance(row["text"], Iterator)
+    return [Example(Kind.DOCUMENT, row["text"] if is_chunked else text_field(row, "text"))]
+
+
+def text_field(row: dict[str, Any], name: str) -> str:
+    value = row[name]
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return str(value)
+    if not isinstance(value, str):
+        raise UserError(f"{name} must be text, not {value!r:.80}.")
+    return value
+
+
+def json_field(row: dict[str, Any], name: str) -> Any:
+    try:
+        return json.loads(row[name]) if isinstance(row[name], Cell) else row[name]
+    except (ValueError, RecursionError):
+        raise UserError(f"{name} must be JSON, not {row[name]!r:.80}.") from None
+
+
+def all_text(sources: Iterable[Source]) -> Iterator[str]:
+    """Every piece of text in the sources, for building a vocabulary."""
+    for source in sources:
+        for part in source.parts():
+            for _, row in part.rows(example_columns(source)):
+                for field in row.keys() & {"text", "prompt", "completion", "choices"}:
+                    value = row[field]
+                    yield from map(str, value if isinstance(value, list | Iterator) else [value])
+
+
+def _continuation(kind: Kind, prompt: str, completion: str) -> Example:
+    return Example(kind, prompt + completion, [(len(prompt), len(prompt) + len(completion))])

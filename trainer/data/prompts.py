@@ -1,0 +1,41 @@
+"""The inputs of decoding."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+
+from ml_collections import ConfigDict
+
+from ..core import files
+from ..core.errors import UserError
+from .columns import Columns
+from .readers import Row
+from .sources import Source
+
+_SHAPES = (("prompt",), ("messages",))
+
+
+@dataclasses.dataclass(kw_only=True)
+class PromptSet:
+    """The rows of `source` or, if that names no file, the literal `prompts`."""
+
+    name: str
+    source: Source
+    prompts: Sequence[str] = ()
+
+    def prepare(self, runtime: ConfigDict, settings: Iterable[str]) -> str:
+        """Reads every row once, so that a broken file is found before any work is done. Rows may
+        set any of `settings`."""
+        optional = ["id", "reference", "completion", *settings]
+        self._columns = Columns(_SHAPES, optional, self.source.columns)
+        self._parts = self.source.parts() if self.source.files or not self.prompts else []
+        self.count = sum(1 for _ in self.rows())
+        if not self.count:
+            raise UserError(f"{self.source.knob}: {self._parts[0].name} has no prompts.")
+        contents = [part.fingerprint(runtime) for part in self._parts]
+        return files.digest(contents or self.prompts, self.source.columns)
+
+    def rows(self) -> Iterator[Row]:
+        if not self._parts:
+            yield from ((f"prompts[{n}]", {"prompt": text}) for n, text in enumerate(self.prompts))
+        for part in self._parts:
+            yield from part.rows(self._columns)

@@ -1,0 +1,168 @@
+"""Reads users' files as rows: text, JSON Lines, CSV and Parquet, gzipped or not."""
+
+import contextlib
+import csv
+import gzip
+import io
+import itertools
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+from etils import epath
+
+from ..core.errors import UserError
+from .columns import Columns
+
+Row = tuple[str, dict[str, Any]]
+"""Where the row stands, for messages, and its fields."""
+
+TOKEN_SUFFIXES = (".bin", ".npy")
+MAX_ROW_CHARACTERS = 2**28
+CHUNK_CHARACTERS = 2**15
+_MOST_TITLE_ROWS = 10
+
+
+class Cell(str):
+    """Text from a CSV file, which may stand for a number or a list."""
+
+
+def suffix_of(path: epath.Path) -> str:
+    return epath.Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_rows(path: epath.Path, columns: Columns) -> Iterator[Row]:
+    """A text file is one row, whose `text` comes as an iterator of chunks, or one row a line if
+    prompts are wanted."""
+    suffix = suffix_of(path)
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return _json_lines(path, columns)
+    if suffix in (".csv", ".tsv"):
+        return _table(path, columns)
+    if suffix == ".parquet":
+        return _parquet(path, columns)
+    if suffix not in (".txt", ".md", ""):
+        raise UserError(
+            f"{path}: cannot tell the format from '{suffix}'. Data files end in .txt, .jsonl, "
+            ".csv, .tsv or .parquet, or hold token ids in .bin or .npy."
+        )
+    if "text" in columns.fields:
+        return iter([(str(path), {"text": _chunks(path)})])
+    return ((where, {"prompt": line.removesuffix("\n")}) for where, line in _lines(path))
+
+
+@contextlib.contextmanager
+def _open_text(path: epath.Path, errors: str = "strict") -> Iterator[IO[str]]:
+    try:
+        with path.open("rb") as raw:
+            binary: Any = gzip.open(raw) if path.suffix.lower() == ".gz" else raw  # noqa: SIM115
+            yield io.TextIOWrapper(binary, encoding="utf-8-sig", errors=errors)
+    except UnicodeDecodeError:
+        with _open_text(path, "surrogateescape") as file:
+            lines = enumerate(file, 1)
+            number = next(n for n, line in lines if line.encode(errors="ignore").decode() != line)
+        raise UserError(f"{path}, line {number}: not UTF-8 text. Save the file as UTF-8.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"Cannot read {path}: {error}") from None
+
+
+def _chunks(path: epath.Path) -> Iterator[str]:
+    with _open_text(path) as file:
+        yield from iter(lambda: file.read(CHUNK_CHARACTERS), "")
+
+
+def _lines(path: epath.Path) -> Iterator[tuple[str, str]]:
+    name = str(path)
+    with _open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""), 1):
+            if len(line) == MAX_ROW_CHARACTERS:
+                raise UserError(f"{name}, line {number}: over {MAX_ROW_CHARACTERS:,} characters.")
+            if not line.isspace():
+                yield f"{name}, line {number}", line
+
+
+def _json_lines(path: epath.Path, columns: Columns) -> Iterator[Row]:
+    for where, line in _lines(path):
+        try:
+            # Files joined with `cat` have a BOM at each seam.
+            row = json.loads(line.removeprefix("\ufeff"))
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", "nested too deeply or too large")
+            raise UserError(
+                f"{where}: not JSON ({reason}). Each line must hold one object."
+            ) from None
+        if not isinstance(row, dict):
+            raise UserError(
+                f"{where}: each line must hold one JSON object, not a {type(row).__name__}."
+            )
+        yield where, columns.pick(where, row)
+
+
+def _table(path: epath.Path, columns: Columns) -> Iterator[Row]:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    with _open_text(path) as file:
+        top = list(itertools.islice(file, _MOST_TITLE_ROWS))
+        skipped, delimiter, header = _find_header(path, top, columns)
+        reader = csv.reader(itertools.chain(top[skipped:], file), delimiter=delimiter, strict=True)
+        while True:
+            where = f"{path}, line {skipped + reader.line_num + 1}"
+            try:
+                cells = next(reader, None)
+            except csv.Error as error:
+                raise UserError(f"{where}: broken quoting ({error}).") from None
+            if cells is None:
+                return
+            if not "".join(cells).strip() or cells == header:
+                continue
+            if any(cells[len(header) :]):
+                raise UserError(
+                    f"{where}: {len(cells)} cells under {len(header)} column names. "
+                    f"Put quotes around text that contains {delimiter!r}."
+                )
+            yield where, columns.pick(where, dict(zip(header, map(Cell, cells), strict=False)))
+
+
+def _find_header(path: epath.Path, top: list[str], columns: Columns) -> tuple[int, str, list[str]]:
+    """The header is the first line that names the needed columns; it also shows the delimiter."""
+    delimiters = "\t,;|" if suffix_of(path) == ".tsv" else ",;\t|"
+    splits = [
+        max(
+            ((d, next(csv.reader([line], delimiter=d))) for d in delimiters),
+            key=lambda s: len(s[1]),
+        )
+        for line in top
+    ]
+    for index, (delimiter, names) in enumerate(splits):
+        if columns.suffice(names):
+            columns.refuse_doubles(f"{path}, line {index + 1}", names)
+            return index + 1, delimiter, names
+    if not "".join(top).strip():
+        return len(top), ",", []
+    raise columns.missing(str(path), max((names for _, names in splits[:3]), key=len))
+
+
+def _parquet(path: epath.Path, columns: Columns) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    def rows() -> Iterable[dict[str, Any]]:
+        try:
+            with path.open("rb") as file:
+                table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+                names = table.schema_arrow.names
+                if not columns.suffice(names):
+                    raise columns.missing(str(path), names)
+                wanted = [name for name in names if columns.field_of(name)]
+                for batch in table.iter_batches(256, columns=wanted, use_threads=False):
+                    yield from batch.to_pylist()
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise UserError(f"Cannot read {path} as Parquet: {error}") from None
+
+    return numbered(str(path), rows(), columns)
+
+
+def numbered(name: str, rows: Iterable[dict[str, Any]], columns: Columns) -> Iterator[Row]:
+    for number, row in enumerate(rows, 1):
+        where = f"{name}, row {number}"
+        yield where, columns.pick(where, row)

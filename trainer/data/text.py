@@ -1,0 +1,159 @@
+"""The datasets of language models: text for training and evaluation, and random tokens."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from ..core import console, files
+from ..core.contracts import Batch, Dataset, Record
+from ..core.errors import UserError
+from .corpus import Corpus, open_corpora
+from .rows import PackedRows, Rows, StreamRows
+from .scoring import Scoreboard
+from .sources import Source
+from .tokenizers import Tokenizer
+
+
+@dataclasses.dataclass(kw_only=True)
+class TextDataset(Dataset):
+    """Training shuffles and mixes rows without end; evaluation reads each once, in order.
+
+    Row N of the sequence depends only on N and the seed, never on the number of processes.
+    """
+
+    source: Source
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    seq_len: int
+    seed: int = 0
+    packing: bool = True
+    token_dtype: str = "uint16"
+
+    def check(self) -> None:
+        self.source.parts()
+
+    def prepare(self, runtime: ConfigDict) -> str:
+        self._tables: list[Rows] = []
+        self._shares: list[tuple[range, float]] = []
+        contents = []
+        for source, weight in self.source.mixture():
+            first = sum(table.count for table in self._tables)
+            arguments = self.tokenizer, self.vocab_size, self.token_dtype, self.is_training
+            corpora = open_corpora(source, *arguments, runtime)
+            self._tables += map(self._cut, corpora)
+            self._shares.append((range(first, sum(table.count for table in self._tables)), weight))
+            contents.append(([corpus.content for corpus in corpora], weight))
+        self._firsts = np.cumsum([0] + [table.count for table in self._tables])
+        self._length = max(
+            table.facts["row_length"] if isinstance(table, PackedRows) else self.seq_len
+            for table in self._tables
+        )
+        return files.digest(contents)
+
+    def batches(self, start: int, rows: range) -> Iterator[Batch]:
+        # A row of a single document needs no mask beyond the causal one, which is faster.
+        is_packed = any(len(table.corpus.examples) > 1 for table in self._tables)
+        for numbers, draws in self._row_numbers(start, rows):
+            batch = self._tables[0].read(numbers[:0], draws[:0], self._length)
+            batch = {
+                name: np.zeros((len(numbers), self._length), x.dtype) for name, x in batch.items()
+            }
+            for index, places, own in self._by_table(numbers):
+                for name, part in (
+                    self._tables[index].read(own, draws[places], self._length).items()
+                ):
+                    batch[name][places] = part
+            if not is_packed:
+                del batch["segment_ids"], batch["positions"]
+            yield batch
+
+    def num_batches(self) -> int | None:
+        return None if self.is_training else -(-int(self._firsts[-1]) // self.batch_size)
+
+    def report(self, outputs: Iterable[Batch]) -> tuple[dict[str, float], Iterable[Record]]:
+        board = Scoreboard([table.corpus for table in self._tables])
+        every_row = self._row_numbers(0, range(self.batch_size))
+        for output, (numbers, draws) in zip(outputs, every_row, strict=True):
+            for index, places, own in self._by_table(numbers):
+                inputs, _ = self._tables[index].locate(own, draws[places], self._length)
+                board.add(index, inputs, output["losses"][places], output["correct"][places])
+        return board.metrics(), board.records()
+
+    def _cut(self, corpus: Corpus) -> Rows:
+        if self.is_training and self.packing and corpus.only_documents:
+            return StreamRows(corpus, self.seq_len)
+        table = PackedRows(corpus, self.seq_len, self.is_training, self.packing)
+        too_long, dropped = table.facts["too_long"], table.facts["dropped"]
+        if too_long or dropped:
+            fate = f"{too_long:,} truncated, {dropped:,} dropped with no token left to learn from"
+            message = (
+                f"{self.source.knob}: {too_long + dropped:,} of {len(corpus.examples):,} examples "
+                f"exceed seq_len={self.seq_len}: {fate if self.is_training else 'scored in windows'}."
+            )
+            if not table.count:
+                raise UserError(f"{message} Raise seq_len.")
+            console.say(message)
+        return table
+
+    def _row_numbers(self, start: int, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each batch, the numbers of the given rows across all tables, and their epochs' draws."""
+        order = self._shuffled() if self.is_training else None
+        for first in itertools.count(start, self.batch_size):
+            places = range(first + rows.start, first + rows.stop)
+            if order is not None:
+                pairs = [order[place] for place in places]
+            elif first < self._firsts[-1]:
+                pairs = [(place, 0) for place in places if place < self._firsts[-1]]
+            else:
+                return
+            numbers, draws = np.array(pairs, np.int64).reshape(-1, 2).T
+            yield numbers, draws
+
+    def _shuffled(self) -> Any:
+        import grain
+
+        def endless(numbers: range, share: int) -> Any:
+            def with_draw(place: int, number: int) -> tuple[int, int]:
+                epoch = place // len(numbers)
+                return number, hash((self.seed, share, epoch)) >> 8 & 0xFFFFFFFF
+
+            rows = grain.MapDataset.range(numbers.start, numbers.stop)
+            return rows.shuffle((self.seed + share) % 2**32).repeat().map_with_index(with_draw)
+
+        streams = [endless(numbers, share) for share, (numbers, _) in enumerate(self._shares)]
+        weights = [weight for _, weight in self._shares]
+        return streams[0] if len(streams) == 1 else grain.MapDataset.mix(streams, weights)
+
+    def _by_table(self, numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        tables = np.searchsorted(self._firsts, numbers, side="right") - 1
+        for index in set(tables.tolist()):
+            places = np.flatnonzero(tables == index)
+            yield index, places, numbers[places] - self._firsts[index]
+
+
+@dataclasses.dataclass(kw_only=True)
+class RandomTokens(Dataset):
+    """Fresh tokens for every row: endless for training, else `num_rows` of them."""
+
+    vocab_size: int
+    seq_len: int
+    seed: int = 0
+    num_rows: int = 61
+
+    def prepare(self, runtime: ConfigDict) -> str:
+        return files.digest(self.vocab_size, self.seed)
+
+    def batches(self, start: int, rows: range) -> Iterator[Batch]:
+        end = 2**62 if self.is_training else self.num_rows
+        for first in range(start, end, self.batch_size):
+            numbers = range(first + rows.start, min(first + rows.stop, end))
+            tokens = np.zeros((len(numbers), self.seq_len + 1), np.int32)
+            for place, number in enumerate(numbers):
+                generator = np.random.default_rng([self.seed, self.is_training, number])
+                tokens[place] = generator.integers(self.vocab_size, size=self.seq_len + 1)
+            weights = np.ones((len(numbers), self.seq_len), np.float32)
+            yield {"inputs": tokens[:, :-1], "targets": tokens[:, 1:], "weights": weights}

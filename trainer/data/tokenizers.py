@@ -1,0 +1,178 @@
+"""Text to token ids and back. Each tokenizer is rebuilt from a JSON `spec` that checkpoints store."""
+
+import abc
+import functools
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core import files
+from ..core.errors import UserError
+
+Spec = dict[str, Any]
+
+
+class Tokenizer(abc.ABC):
+    vocab_size: int
+    eos_ids: tuple[int, ...] = ()
+    """Tokens that end decoding. Training ends each example with the first."""
+    prefix: tuple[int, ...] = ()
+    suffix: tuple[int, ...] = ()
+    """The tokens that the tokenizer puts around a text by default, such as BOS."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+    @abc.abstractmethod
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        """Adds neither `prefix` nor `suffix`."""
+
+    @abc.abstractmethod
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], np.ndarray]]:
+        """Also gives each token's start and end in the text, in characters."""
+
+    @abc.abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """Leaves out special tokens. An incomplete character becomes U+FFFD."""
+
+    @abc.abstractmethod
+    def hub_files(self) -> dict[str, str]:
+        """This tokenizer as the files of a Hugging Face folder."""
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    def missing_prefix(self, ids: Sequence[int]) -> tuple[int, ...]:
+        """A text that spells out its BOS gets no second one."""
+        return () if tuple(ids[: len(self.prefix)]) == self.prefix else self.prefix
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return files.digest(self.spec)
+
+
+class ByteTokenizer(Tokenizer):
+    vocab_size = 257
+    eos_ids = (256,)
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        return [list(text.encode()) for text in texts]
+
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], np.ndarray]]:
+        def offsets(ids: list[int]) -> np.ndarray:
+            ends = np.cumsum(np.array(ids, np.uint8) & 0xC0 != 0x80)
+            return np.stack([ends - 1, ends], axis=1)
+
+        return [(ids, offsets(ids)) for ids in self.encode_batch(texts)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return bytes(token for token in ids if token < 256).decode(errors="replace")
+
+    def hub_files(self) -> dict[str, str]:
+        from tokenizers import decoders
+
+        vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+        return _as_hub_files(vocabulary, decoders.ByteFallback(), eos="<|endoftext|>")
+
+
+class CharTokenizer(Tokenizer):
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self._characters = spec["characters"]
+        self._ids = {character: index for index, character in enumerate(self._characters)}
+        self.vocab_size = len(self._characters)
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        try:
+            return [list(map(self._ids.__getitem__, text)) for text in texts]
+        except KeyError as error:
+            raise UserError(
+                f"The character {error} is not among the {self.vocab_size} that this model's "
+                "tokenizer knows. A model trained with tokenizer=byte takes any text."
+            ) from None
+
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], np.ndarray]]:
+        return [(ids, np.arange(len(ids))[:, None] + [0, 1]) for ids in self.encode_batch(texts)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join(self._characters[token] for token in ids)
+
+    def hub_files(self) -> dict[str, str]:
+        from tokenizers import decoders
+
+        return _as_hub_files(self._ids, decoders.Fuse())
+
+
+class HubTokenizer(Tokenizer):
+    """A `tokenizer.json` with the settings that lie beside it."""
+
+    def __init__(self, spec: Spec) -> None:
+        import tokenizers
+
+        super().__init__(spec)
+        try:
+            self._core = tokenizers.Tokenizer.from_str(spec["files"]["tokenizer.json"])
+        except Exception as error:  # The library raises nothing more specific.
+            raise UserError(f"tokenizer.json cannot be read: {error}") from None
+        self._core.no_truncation()
+        self._core.no_padding()
+        self.vocab_size = self._core.get_vocab_size()
+        self.settings = json.loads(spec["files"].get("special_tokens_map.json", "{}"))
+        self.settings |= json.loads(spec["files"].get("tokenizer_config.json", "{}"))
+        self.named_tokens = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in self.settings.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        added = self._core.get_added_tokens_decoder().values()
+        self.special_texts = [token.content for token in added if token.special]
+        self.eos_ids = tuple(dict.fromkeys([*self._named("eos_token"), *spec.get("eos_ids", ())]))
+
+        probe = self._core.encode("a")
+        own = [index for index, source in enumerate(probe.sequence_ids) if source is not None]
+        if own:
+            self.prefix, self.suffix = tuple(probe.ids[: own[0]]), tuple(probe.ids[own[-1] + 1 :])
+        if spec.get("add_bos") is not None:
+            self.prefix = (self._named("bos_token") or self.eos_ids[:1]) if spec["add_bos"] else ()
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        return [item.ids for item in self._core.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], np.ndarray]]:
+        encoded = self._core.encode_batch(texts, add_special_tokens=False)
+        return [(item.ids, np.array(item.offsets, np.int64).reshape(-1, 2)) for item in encoded]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._core.decode(ids)
+
+    def hub_files(self) -> dict[str, str]:
+        return self.spec["files"]
+
+    def _named(self, name: str) -> tuple[int, ...]:
+        token = self._core.token_to_id(self.named_tokens.get(name, ""))
+        return () if token is None else (token,)
+
+
+def from_spec(spec: Spec) -> Tokenizer:
+    return {"byte": ByteTokenizer, "char": CharTokenizer, "hub": HubTokenizer}[spec["kind"]](spec)
+
+
+def char_spec(texts: Iterable[str]) -> Spec:
+    characters: set[str] = set()
+    for text in texts:
+        characters.update(text)
+    return {"kind": "char", "characters": "".join(sorted(characters))}
+
+
+def _as_hub_files(
+    vocabulary: dict[str, int], decoder: Any, eos: str | None = None
+) -> dict[str, str]:
+    import tokenizers
+
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=bool(eos)))
+    core.decoder = decoder
+    core.add_special_tokens([eos] if eos else [])
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": eos}
+    return {"tokenizer.json": core.to_str(), "tokenizer_config.json": json.dumps(settings)}

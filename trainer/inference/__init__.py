@@ -1,0 +1,1 @@
+"""Decoding: the device engine, the host scheduler and the text on top."""

@@ -1,0 +1,118 @@
+"""Text in, text out: streams rows through the engines and yields their results in order."""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from ..core import values
+from ..core.contracts import Record
+from ..core.errors import UserError
+from ..data import chat
+from ..data.examples import json_field, text_field
+from ..data.readers import Cell
+from ..data.tokenizers import Tokenizer
+from .engine import Engine
+from .requests import Answer, BeamSearch, Request, Samples, refusal
+from .scheduler import Scheduler
+from .settings import Sampling
+
+ROW_SETTINGS = ("seed", *Sampling.knobs())
+_MOST_RESULTS_HELD = 2**14
+_LONGEST_TOKEN_CHARACTERS = 256
+
+
+class TextGenerator:
+    """Each engine has its own copy of the weights and takes requests as it has room."""
+
+    def __init__(
+        self, engines: Sequence[Engine], tokenizer: Tokenizer, sampling: Sampling, seed: int
+    ) -> None:
+        self.schedulers = [Scheduler(engine) for engine in engines]
+        self._tokenizer, self._sampling, self._seed = tokenizer, sampling, seed
+
+    def run(self, rows: Iterable[tuple[int, Record]]) -> Iterator[Record]:
+        """`rows` pairs each row with its number, on which its randomness depends unless it has a
+        `seed`. A row that is refused gives a result with an `error`; the others go on."""
+        rows = iter(rows)
+        ahead: collections.deque[Answer | Record] = collections.deque()
+        try:
+            while True:
+                while (
+                    len(ahead) < _MOST_RESULTS_HELD
+                    and self._has_room()
+                    and (row := next(rows, None))
+                ):
+                    try:
+                        ahead.append(self.start(*row))
+                    except UserError as error:
+                        ahead.append(refusal(str(error)))
+                if not ahead:
+                    return
+                self.step()
+                while ahead and (result := getattr(ahead[0], "result", ahead[0])):
+                    ahead.popleft()
+                    yield result
+        finally:
+            for answer in ahead:
+                if isinstance(answer, Answer):
+                    answer.cancel()
+
+    def start(
+        self, number: int, row: Record, on_text: Callable[[str], Any] | None = None
+    ) -> Answer:
+        scheduler = min(self.schedulers, key=lambda scheduler: scheduler.load)
+        prompt, is_text = self._tokens(row, scheduler.engine)
+        given = {name: row[name] for name in ROW_SETTINGS if row.get(name) is not None}
+        settings = {name: v for name, v in given.items() if v or not isinstance(v, Cell)}
+        sampling, seed = self._sampling.but(), (self._seed, 1, number)
+        for name, value in settings.items():
+            if name == "seed":
+                read = values.parse if isinstance(value, Cell) else values.check
+                seed = (read(name, value, values.Natural), 0, 0)
+            elif isinstance(value, Cell):
+                sampling.set_from_text(name, value)
+            else:
+                setattr(sampling, name, value)
+        if sampling.eos_ids is None or sampling.ignore_eos:
+            known = [
+                token for token in self._tokenizer.eos_ids if token < scheduler.engine.vocab_size
+            ]
+            sampling.eos_ids = [] if sampling.ignore_eos else known
+        sampling.check_sampling(scheduler.engine.vocab_size)
+        scheduler.check(len(prompt), sampling.max_new_tokens)
+        kind = BeamSearch if sampling.num_beams > 1 and sampling.max_new_tokens else Samples
+        return kind(Request(prompt, sampling, seed, is_text, on_text), scheduler, self._tokenizer)
+
+    def step(self) -> None:
+        for scheduler in self.schedulers:
+            scheduler.dispatch()
+        for scheduler in self.schedulers:
+            for generation in scheduler.collect():
+                generation.owner.advance(generation)
+
+    def _has_room(self) -> bool:
+        return any(scheduler.load < scheduler.engine.num_slots for scheduler in self.schedulers)
+
+    def _tokens(self, row: Record, engine: Engine) -> tuple[list[int], bool]:
+        tokenizer, is_chat = self._tokenizer, "prompt" not in row
+        if is_chat:
+            text = chat.render(tokenizer, chat.check_messages(json_field(row, "messages")), True)
+        elif isinstance(row["prompt"], list):
+            ids = values.check("prompt", row["prompt"], list[values.Natural])
+            if max(ids, default=0) >= engine.vocab_size:
+                raise UserError(
+                    f"The prompt's token {max(ids)} is outside the vocabulary of {engine.vocab_size}."
+                )
+            return ids, False
+        else:
+            text = text_field(row, "prompt")
+        if len(text) > _LONGEST_TOKEN_CHARACTERS * engine.context:
+            raise UserError(
+                f"The prompt has {len(text):,} characters; the context, {engine.context} tokens."
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise UserError("The prompt is not valid Unicode.") from None
+        ids = tokenizer.encode(text)
+        return ids if is_chat or not ids else [*tokenizer.missing_prefix(ids), *ids], True

@@ -1,0 +1,177 @@
+"""From logits to tokens. Every setting is an array, so none of them causes a compilation."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..core import hardware
+from .settings import MAX_TOP_LOGPROBS, Sampling
+
+_ALLOWED, _BANNED, _ENDING = 0, 1, 2
+_BLOCK = 256
+
+
+class Slot(NamedTuple):
+    """What sampling knows of one request; in the decode state, of all slots, along a first axis."""
+
+    key: Any
+    numbers: Any
+    """Temperature, top-p, min-p, and the repetition, frequency and presence penalties."""
+    counts: Any
+    """Top-k, the prompt's length, the least total length, and how many top tokens to report."""
+    token_rules: Any
+    history: Any
+
+
+class Sampled(NamedTuple):
+    tokens: Any
+    logprobs: Any
+    """Under the model itself, before any penalty, temperature or cut-off."""
+    top_tokens: Any
+    top_logprobs: Any
+
+
+def make_slot(
+    sampling: Sampling,
+    key: Sequence[int],
+    tokens: Sequence[int],
+    prompt_length: int,
+    context: int,
+    vocab_size: int,
+    real_vocab_size: int,
+) -> Slot:
+    rules = np.full(vocab_size, _ALLOWED, np.uint8)
+    rules[sampling.eos_ids or []] = _ENDING
+    rules[sampling.banned_tokens] = rules[real_vocab_size:] = _BANNED
+    history = np.zeros(context, np.int32)
+    history[: len(tokens)] = tokens
+    penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
+    least_length = min(prompt_length + sampling.min_new_tokens, context)
+    return Slot(
+        np.array(key, np.uint32),
+        np.array(
+            [sampling.temperature, sampling.top_p or 1, sampling.min_p, *penalties], np.float32
+        ),
+        np.array(
+            [sampling.top_k or 0, prompt_length, least_length, sampling.top_logprobs], np.int32
+        ),
+        rules,
+        history,
+    )
+
+
+def sample(logits: jax.Array, slots: Slot, slot_of_row: jax.Array, positions: jax.Array) -> Sampled:
+    """Chooses the token after `positions` for each row of `logits`."""
+    numbers, counts = slots.numbers[slot_of_row], slots.counts[slot_of_row]
+    random = numbers[:, 0] > 0
+    needs = _Needs(
+        penalties=(numbers[:, 3:] != jnp.array([1, 0, 0])).any(1),
+        randomness=random,
+        top_k=random & (counts[:, 0] > 0),
+        top_p=random & (numbers[:, 1] < 1),
+        top_logprobs=counts[:, 3] > 0,
+    )
+
+    def one_row(needs: _Needs, logits: jax.Array, slot: jax.Array, position: jax.Array) -> Sampled:
+        return _sample_row(needs, logits, jax.tree.map(lambda x: x[slot], slots), position)
+
+    if hardware.on_cpu():  # A row fits in the cache, and pays only for its own settings.
+        return jax.lax.map(lambda row: one_row(*row), (needs, logits, slot_of_row, positions))
+    shared = jax.tree.map(jnp.any, needs)
+    return jax.vmap(one_row, (None, 0, 0, 0))(shared, logits, slot_of_row, positions)
+
+
+class _Needs(NamedTuple):
+    """Which costly stages to run. Running one that is not needed changes nothing."""
+
+    penalties: Any
+    randomness: Any
+    top_k: Any
+    top_p: Any
+    top_logprobs: Any
+
+
+def _sample_row(needs: _Needs, logits: jax.Array, slot: Slot, position: jax.Array) -> Sampled:
+    too_short = position + 1 < slot.counts[2]
+    barred = (slot.token_rules == _BANNED) | ((slot.token_rules == _ENDING) & too_short)
+    allowed = jnp.where(barred, -jnp.inf, logits)
+    scores = jax.lax.cond(needs.penalties, _penalize, lambda x, *_: x, allowed, slot, position)
+    likeliest = _choose(scores, jnp.max, 0, 0)
+    token = jax.lax.cond(
+        needs.randomness, lambda: _draw(needs, scores, slot, position), lambda: likeliest
+    )
+    token = jnp.where(slot.numbers[0] > 0, token, likeliest)
+
+    count = min(MAX_TOP_LOGPROBS, len(logits))
+    top_logits, top_tokens = jax.lax.cond(
+        needs.top_logprobs,
+        lambda: tuple(jax.lax.top_k(allowed, count)),
+        lambda: (jnp.zeros(count), jnp.zeros(count, jnp.int32)),
+    )
+    norm = jax.nn.logsumexp(logits)
+    return Sampled(token, logits[token] - norm, top_tokens, top_logits - norm)
+
+
+def _penalize(scores: jax.Array, slot: Slot, position: jax.Array) -> jax.Array:
+    """Repetition counts the prompt too; frequency and presence, only what was generated."""
+    repetition, frequency, presence = slot.numbers[3:]
+    index = jnp.arange(len(slot.history))
+    so_far = index <= position
+    seen = jnp.zeros(len(scores)).at[slot.history].add(so_far) > 0
+    generated = jnp.zeros(len(scores)).at[slot.history].add(so_far & (index >= slot.counts[1]))
+    scores = jnp.where(
+        seen, jnp.where(scores > 0, scores / repetition, scores * repetition), scores
+    )
+    return scores - frequency * generated - presence * (generated > 0)
+
+
+def _draw(needs: _Needs, scores: jax.Array, slot: Slot, position: jax.Array) -> jax.Array:
+    """Temperature, then top-k, top-p and min-p. The noise depends only on the request's key and on
+    how many tokens it has generated."""
+    temperature, top_p, min_p = slot.numbers[:3]
+    top_k = slot.counts[0]
+    odds = jnp.exp((scores - scores.max()) / jnp.maximum(temperature, 1e-20))
+
+    def cut_to_k(odds: jax.Array) -> jax.Array:
+        return jnp.where(top_k > 0, _keep_top(odds, jnp.ones_like(odds), top_k), odds)
+
+    def cut_to_p(odds: jax.Array) -> jax.Array:
+        return jnp.where(top_p < 1, _keep_top(odds, odds, top_p * odds.sum()), odds)
+
+    odds = jax.lax.cond(needs.top_k, cut_to_k, lambda odds: odds, odds)
+    odds = jax.lax.cond(needs.top_p, cut_to_p, lambda odds: odds, odds)
+    kept = jnp.where(odds >= min_p, jnp.log(odds), -jnp.inf)
+    key = jax.random.wrap_key_data(slot.key, impl="threefry2x32")
+    noise = jax.random.gumbel(
+        jax.random.fold_in(key, position + 1 - slot.counts[1]),
+        (_BLOCK + -(-len(scores) // _BLOCK),),
+    )
+    return _choose(kept, jax.nn.logsumexp, noise[_BLOCK:], noise[:_BLOCK])
+
+
+def _choose(scores: jax.Array, summarize: Any, block_noise: Any, token_noise: Any) -> jax.Array:
+    """Picks a block of tokens, then a token in it. With Gumbel noise and `logsumexp` that is an
+    exact sample, from a few hundred random numbers instead of one for each token."""
+    blocks = jnp.pad(scores, (0, -len(scores) % _BLOCK), constant_values=-jnp.inf).reshape(
+        -1, _BLOCK
+    )
+    block = jnp.argmax(summarize(blocks, axis=1) + block_noise)
+    return block * _BLOCK + jnp.argmax(blocks[block] + token_noise)
+
+
+def _keep_top(odds: jax.Array, amounts: jax.Array, needed: jax.Array) -> jax.Array:
+    """Keeps the fewest largest `odds`, with their ties, whose `amounts` add up to `needed`.
+
+    Floats from 0 to 1 order as their bits do, so the threshold is found bit by bit, with no sort.
+    """
+    bits = jax.lax.bitcast_convert_type(odds, jnp.int32)
+
+    def try_bit(index: jax.Array, threshold: jax.Array) -> jax.Array:
+        higher = threshold | (1 << (29 - index))
+        amount = jnp.where(bits >= higher, amounts, 0).sum()
+        return jnp.where((amount >= needed) & (amount > 0), higher, threshold)
+
+    return jnp.where(bits >= jax.lax.fori_loop(0, 30, try_bit, 0), odds, 0)

@@ -1,0 +1,95 @@
+"""The knobs of decoding. Experiments inherit both classes; a request may override the first."""
+
+import copy
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from ..core.errors import UserError
+from ..core.knobs import Files, Knobs
+from ..core.values import Count, Natural, Range
+
+MAX_TOP_LOGPROBS = 32
+
+
+class Sampling(Knobs):
+    max_new_tokens: Natural = 256
+    min_new_tokens: Natural = 0
+    temperature: Annotated[float, Range(0, 1e6)] = 0.0
+    top_k: Annotated[int, Range(0, 2**30)] | None = None
+    top_p: Annotated[float, Range(above=0, most=1)] | None = None
+    min_p: Annotated[float, Range(0, 1)] = 0.0
+    repetition_penalty: Annotated[float, Range(1e-3, 1e3)] = 1.0
+    frequency_penalty: Annotated[float, Range(-1e3, 1e3)] = 0.0
+    presence_penalty: Annotated[float, Range(-1e3, 1e3)] = 0.0
+    banned_tokens: list[Natural] = []
+    eos_ids: list[Natural] | None = None
+    ignore_eos: bool = False
+    stop: str | list[str] | None = None
+    logprobs: bool = False
+    prompt_logprobs: bool = False
+    top_logprobs: Annotated[int, Range(0, MAX_TOP_LOGPROBS)] = 0
+    num_samples: Annotated[int, Range(1, 1024)] = 1
+    num_beams: Annotated[int, Range(1, MAX_TOP_LOGPROBS // 2)] = 1
+    length_penalty: Annotated[float, Range(-10, 10)] = 1.0
+
+    def but(self, **changes: Any) -> Self:
+        changed = copy.copy(self)
+        changed._overridden = set()
+        for name, value in changes.items():
+            setattr(changed, name, value)
+        return changed
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    def check_sampling(self, vocab_size: int) -> None:
+        """Refuses what no single knob's type rules out."""
+        if self.min_new_tokens > self.max_new_tokens:
+            raise UserError(
+                f"min_new_tokens ({self.min_new_tokens}) exceeds max_new_tokens ({self.max_new_tokens})."
+            )
+        if "" in self.stop_strings:
+            raise UserError("stop cannot hold an empty string.")
+        named = {*self.banned_tokens, *(self.eos_ids or ())}
+        if named and max(named) >= vocab_size:
+            raise UserError(f"The token {max(named)} is outside the vocabulary of {vocab_size}.")
+        if (
+            len({*self.banned_tokens, *((self.min_new_tokens and self.eos_ids) or ())})
+            == vocab_size
+        ):
+            raise UserError(f"banned_tokens leaves none of the {vocab_size} tokens to choose.")
+        for name in _NOT_WITH_BEAMS if self.num_beams > 1 else ():
+            if getattr(self, name) != getattr(Sampling, name):
+                raise UserError(
+                    f"Beam search needs {name}={getattr(Sampling, name)}, not {getattr(self, name)!r}."
+                )
+
+
+_NOT_WITH_BEAMS = (
+    "temperature",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "stop",
+    "num_samples",
+    "prompt_logprobs",
+    "top_logprobs",
+)
+
+
+class EngineSettings(Knobs):
+    decode_slots: Annotated[int, Range(1, 4096)] = 64
+    page_size: Annotated[int, Range(1, 4096)] = 16
+    num_pages: Count | None = None
+    decode_context: Annotated[int, Range(2)] | None = None
+    kv_cache_dtype: Literal["auto", "float32", "bfloat16", "int8", "int8_static"] = "auto"
+    weight_dtype: Literal["auto", "float32", "bfloat16", "int8"] = "auto"
+    calibration_files: Files = "pydoc:train"
+    prefix_cache: bool = True
+    speculative_tokens: Annotated[int, Range(0, 16)] = 0
+
+
+def values_of(knobs: type[Knobs], holder: Knobs) -> Mapping[str, Any]:
+    """The values that `holder`, such as an experiment, has for the knobs of `knobs`."""
+    return {name: getattr(holder, name) for name in knobs.knobs() if name in holder.knobs()}

@@ -1,0 +1,63 @@
+"""Turns tokens into text as they come, never splitting a character or leaking a stop string."""
+
+from collections.abc import Sequence
+
+from ..data.tokenizers import Tokenizer
+
+_INCOMPLETE = "\ufffd"
+_CONTEXT_TOKENS = 4
+
+
+class TextStream:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        prompt_is_text: bool,
+    ) -> None:
+        """Only a prompt given as ids can end inside a character, which the output then completes."""
+        self._tokenizer, self._stops = tokenizer, stops
+        self._held = ""
+        self.stopped = False
+        self._restart(prompt)
+        if not prompt_is_text:
+            self._told = len(tokenizer.decode(self._window).rstrip(_INCOMPLETE))
+
+    def add(self, token: int) -> str:
+        """The text that is now safe to show. `stopped` tells whether a stop string has appeared."""
+        self._window.append(token)
+        decoded = self._tokenizer.decode(self._window)
+        complete = decoded.rstrip(_INCOMPLETE)
+        self._held += complete[self._told :]
+        self._told = max(self._told, len(complete))
+        if complete == decoded:
+            self._restart(self._window)
+
+        found = [at for stop in self._stops if (at := self._held.find(stop)) >= 0]
+        if found:
+            self.stopped = True
+            text, self._held = self._held[: min(found)], ""
+            return text
+        starts = (
+            at
+            for at in range(len(self._held))
+            if any(stop.startswith(self._held[at:]) for stop in self._stops)
+        )
+        safe = next(starts, len(self._held))
+        text, self._held = self._held[:safe], self._held[safe:]
+        return text
+
+    def flush(self) -> str:
+        """What was held back as the possible start of a stop string. Half a character is dropped."""
+        text, self._held = self._held, ""
+        return text
+
+    def _restart(self, tokens: Sequence[int]) -> None:
+        """Keeps a few tokens, from the start of a character: spacing can depend on them."""
+        for size in range(_CONTEXT_TOKENS, 3 * _CONTEXT_TOKENS):
+            self._window = list(tokens[-size:])
+            text = self._tokenizer.decode(self._window)
+            if text and not text.startswith(_INCOMPLETE):
+                break
+        self._told = len(text)

@@ -1,0 +1,173 @@
+"""One layer's keys and values in pages, and attention that reads them."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from ..core import hardware
+from .products import product
+from .quantized import quantize, scale_for
+
+_CPU_ROWS_TOGETHER = 8
+
+
+class Placement(struct.PyTreeNode):
+    """For each row of a batch, which tokens of which sequence it holds."""
+
+    starts: Any
+    """[rows]: the position of the row's first token."""
+    lengths: Any
+    """[rows]: how many of its tokens are real."""
+    page_table: Any
+    """[rows, blocks, pages in a block]: the sequence's pages, in order."""
+
+
+class Store(struct.PyTreeNode):
+    """Keys, or values."""
+
+    data: jax.Array
+    """[heads, pages, page_size, head_dim]. Heads lead, so that gathered pages need no transposing."""
+    token_scales: jax.Array | None = None
+    """[heads, pages, page_size, 1], for int8 with dynamic scales."""
+    channel_scales: jax.Array | None = None
+    """[heads, 1, 1, head_dim], for int8 with calibrated scales."""
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...], dtype: str, channel_scales: jax.Array | None) -> Self:
+        if dtype == "int8":
+            return cls(
+                jnp.zeros(shape, jnp.int8), _to_bits(jnp.zeros((*shape[:3], 1), jnp.bfloat16))
+            )
+        if dtype == "int8_static":
+            return cls(jnp.zeros(shape, jnp.int8), channel_scales=channel_scales)
+        return cls(_to_bits(jnp.zeros(shape, dtype)))
+
+    def map_pages(self, change: Any) -> Self:
+        """Applies `change` to each array that has a page axis."""
+        data, token_scales = jax.tree.map(change, (self.data, self.token_scales))
+        return self.replace(data=data, token_scales=token_scales)
+
+    def write(self, pages: jax.Array, offsets: jax.Array, x: jax.Array) -> Self:
+        """`x` is [heads, rows, time, head_dim]. A page outside the pool drops its token."""
+
+        @jax.vmap
+        def put(pool: jax.Array, new: jax.Array) -> jax.Array:
+            return pool.at[pages, offsets].set(new, mode="drop")
+
+        if self.token_scales is not None:
+            scales = scale_for(jnp.abs(x).max(-1, keepdims=True)).astype(jnp.bfloat16)
+            data = put(self.data, quantize(x, scales))
+            return self.replace(data=data, token_scales=put(self.token_scales, _to_bits(scales)))
+        if self.channel_scales is not None:
+            return self.replace(data=put(self.data, quantize(x, self.channel_scales)))
+        dtype = jnp.bfloat16 if self.data.dtype == jnp.uint16 else self.data.dtype
+        return self.replace(data=put(self.data, _to_bits(x.astype(dtype))))
+
+    def read(self, pages: jax.Array) -> jax.Array:
+        """[heads, rows, tokens, head_dim] from `pages`, [rows, pages]."""
+
+        @jax.vmap
+        def take(pool: jax.Array) -> jax.Array:
+            found = pool.at[pages].get(mode="promise_in_bounds")
+            return _from_bits(found.reshape(len(pages), -1, pool.shape[-1]))
+
+        if self.token_scales is not None:
+            return take(self.data) * take(self.token_scales).astype(jnp.float32)
+        return (
+            take(self.data)
+            if self.channel_scales is None
+            else take(self.data) * self.channel_scales
+        )
+
+
+class PagedCache(struct.PyTreeNode):
+    keys: Store
+    values: Store
+    placement: Placement
+
+    def attend(
+        self, query: jax.Array, key: jax.Array, value: jax.Array, window: int | None, dtype: str
+    ) -> tuple[jax.Array, Self]:
+        """Stores the new keys and values first, so several rows may continue one sequence."""
+        rows, length, heads, head_dim = query.shape
+        kv_heads, num_pages, page_size, _ = self.keys.data.shape
+        starts, lengths, table = (
+            self.placement.starts,
+            self.placement.lengths,
+            self.placement.page_table,
+        )
+        positions = starts[:, None] + jnp.arange(length)
+        pages = jnp.take_along_axis(table.reshape(rows, -1), positions // page_size, axis=1)
+        pages = jnp.where(jnp.arange(length) < lengths[:, None], pages, num_pages)
+        keys = self.keys.write(pages, positions % page_size, key.transpose(2, 0, 1, 3))
+        values = self.values.write(pages, positions % page_size, value.transpose(2, 0, 1, 3))
+
+        # On the CPU a few rows go together, so that short sequences do not wait for long ones.
+        together = rows
+        if hardware.on_cpu():
+            together = max(n for n in range(1, _CPU_ROWS_TOGETHER + 1) if rows % n == 0)
+        group = heads // kv_heads
+        query = (query * head_dim**-0.5).reshape(-1, together, length, kv_heads, group, head_dim)
+        query = query.transpose(0, 3, 1, 2, 4, 5).reshape(
+            -1, kv_heads, together, length * group, head_dim
+        )
+        per_row = (jnp.repeat(positions, group, axis=1), starts + lengths, table)
+        per_row = jax.tree.map(lambda x: x.reshape(-1, together, *x.shape[1:]), per_row)
+        mixed = jax.lax.map(
+            lambda part: _attend(keys, values, window, dtype, *part), (query, *per_row)
+        )
+        mixed = mixed.reshape(-1, kv_heads, together, length, group, head_dim).transpose(
+            0, 2, 3, 1, 4, 5
+        )
+        return mixed.reshape(rows, length, heads, head_dim), self.replace(keys=keys, values=values)
+
+
+def _attend(
+    keys: Store,
+    values: Store,
+    window: int | None,
+    dtype: str,
+    query: jax.Array,
+    positions: jax.Array,
+    ends: jax.Array,
+    table: jax.Array,
+) -> jax.Array:
+    """A running softmax over blocks of pages, only as far as the longest of these sequences."""
+    block = table.shape[2] * keys.data.shape[2]
+
+    def add_block(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        best, total, mixed = carry
+        key_positions = index * block + jnp.arange(block)
+        visible = key_positions <= positions[..., None]
+        if window:
+            visible &= key_positions > positions[..., None] - window
+        scores = product("hrqd,hrkd->hrqk", query, keys.read(table[:, index]), dtype)
+        scores = jnp.where(visible, scores, -1e30)
+        new_best = jnp.maximum(best, scores.max(-1, keepdims=True))
+        weights, fade = jnp.exp(scores - new_best), jnp.exp(best - new_best)
+        # Past its end a page holds what others left, and even a weight of zero spreads a NaN.
+        own = jnp.where((key_positions < ends[:, None])[..., None], values.read(table[:, index]), 0)
+        mixed = mixed * fade + product("hrqk,hrkd->hrqd", weights, own, dtype)
+        return new_best, total * fade + weights.sum(-1, keepdims=True), mixed
+
+    first = 0
+    if window:
+        first = (
+            jnp.maximum(jnp.where(ends > 0, positions[:, 0], ends.max()).min() - window + 1, 0)
+            // block
+        )
+    column = jnp.zeros((*query.shape[:-1], 1))
+    initial = (column - 1e30, column, jnp.zeros(query.shape))
+    _, total, mixed = jax.lax.fori_loop(first, -(-ends.max() // block), add_block, initial)
+    return mixed / jnp.maximum(total, 1e-30)
+
+
+# XLA on the CPU would widen a whole bfloat16 pool to update it, so its bits are stored instead.
+def _to_bits(x: jax.Array) -> jax.Array:
+    return jax.lax.bitcast_convert_type(x, jnp.uint16) if x.dtype == jnp.bfloat16 else x
+
+
+def _from_bits(x: jax.Array) -> jax.Array:
+    return jax.lax.bitcast_convert_type(x, jnp.bfloat16) if x.dtype == jnp.uint16 else x

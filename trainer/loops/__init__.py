@@ -1,0 +1,1 @@
+"""Experiments, job folders, and one loop for each mode."""

@@ -1,0 +1,216 @@
+"""Decodes one set of prompts."""
+
+import contextlib
+import itertools
+import json
+import time
+from collections.abc import Iterator
+
+import jax
+from etils import epath
+
+from ..backends import processes
+from ..backends.base import view_on
+from ..core import console, files
+from ..core.contracts import Record, Tree
+from ..core.errors import UserError
+from ..data.examples import all_text
+from ..data.prompts import PromptSet
+from ..data.sources import Source
+from ..inference.engine import Engine
+from ..inference.generator import ROW_SETTINGS, TextGenerator
+from ..inference.settings import EngineSettings, Sampling, values_of
+from ..models.decoder import Decoder
+from .job import Job
+from .passes import Pass
+from .session import Session, Weights
+
+_SHOWN_SAMPLES = 3
+_CALIBRATION_TOKENS = 2048
+
+
+class Decoding(Pass):
+    """Each input gets one row, in input order. Rows collect in a draft that a rerun continues."""
+
+    kind, output_name = "decode", "decoder_out"
+
+    def __init__(self, session: Session, job: Job, prompts: PromptSet) -> None:
+        sampling, engine = decode_settings(session)
+        content = prompts.prepare(session.runtime, ROW_SETTINGS)
+        settings = [content, sampling.knob_values(), engine.knob_values(), session.experiment.seed]
+        super().__init__(session, job, prompts.name, [settings, repr(session.task.model)])
+        self._prompts = prompts
+
+    def compute(self, weights: Weights) -> Record:
+        # Processes that share a copy of the weights decode the same rows; the first one writes.
+        teams = sorted(
+            {min(d.process_index for d in m.devices.flat) for m in self.session.backend.replicas()}
+        )
+        team = max(first for first in teams if first <= jax.process_index())
+        writes = team == jax.process_index()
+        path = self.output_path(weights.step, team)
+        draft = path.with_name(
+            f".{path.name}.{files.digest(self.stamp(weights.id), teams)[:12]}.draft"
+        )
+        generator = make_generator(self.session, weights.params)
+        done = processes.exchange("main", _resume(draft, path) if writes else 0)[team]
+        if done:
+            console.say(f"decode {self.dataset}: {done:,} rows were done before.")
+
+        started, generated = time.monotonic(), 0
+        share = range(teams.index(team), self._prompts.count, len(teams))
+        numbered = itertools.islice(
+            enumerate(self._prompts.rows()), share.start + done * share.step, None, share.step
+        )
+        asked, answered = itertools.tee(numbered)
+        results = generator.run((number, row) for number, (_, row) in asked)
+        with contextlib.ExitStack() as stack:
+            progress = stack.enter_context(
+                console.Progress(f"decode {self.dataset}", len(share), "row", done)
+            )
+            file = stack.enter_context(draft.open("wb" if not done else "ab")) if writes else None
+            for (number, (where, row)), result in zip(answered, results, strict=True):
+                generated += sum(
+                    len(sample["tokens"]) for sample in result.get("samples", [result])
+                )
+                if file:
+                    file.write(files.json_line(_record(number, where, row, result)))
+                    file.flush()
+                progress.advance()
+        seconds = time.monotonic() - started
+        if writes:
+            files.make_durable(draft)
+            draft.replace(path)
+        shares = processes.exchange(
+            "main", _tally(path) | {"generated": generated} if writes else {}
+        )
+        self.drop_other_shards(weights.step, teams)
+        if processes.is_leader():
+            self.summaries.text("samples", "\n\n".join(self._samples(weights.step)), weights.step)
+
+        totals = {name: sum(share.get(name, 0) for share in shares) for name in shares[0]}
+        metrics = {
+            name: totals[name] for name in ("rows", "refused", "context_full", "generated_tokens")
+        }
+        if totals["references"]:
+            metrics["exact_match"] = totals["matches"] / totals["references"]
+        return metrics | {"tokens_per_second": totals["generated"] / seconds}
+
+    def show(self, row: Record) -> None:
+        if processes.is_leader():
+            for sample in self._samples(row["step"]):
+                console.result(sample + "\n")
+            errors = (
+                record["error"]
+                for record in _records(self.output_path(row["step"], 0))
+                if "error" in record
+            )
+            for error in itertools.islice(errors, 5 if row["refused"] else 0):
+                console.say(f"Refused {error}")
+        super().show(
+            {name: value for name, value in row.items() if value or name in ("step", "exact_match")}
+        )
+        console.say(f"Wrote {self.output_path(row['step'], 0)}")
+
+    def _samples(self, step: int) -> list[str]:
+        records = (
+            record for record in _records(self.output_path(step, 0)) if "error" not in record
+        )
+        return [
+            (r["prompt"] if isinstance(r["prompt"], str) else "") + r["text"]
+            for r in itertools.islice(records, _SHOWN_SAMPLES)
+        ]
+
+
+def decodings(session: Session, job: Job) -> list[Pass]:
+    if not session.datasets["decode"]:
+        raise UserError(
+            f"{session.experiment.qualified_name()} has nothing to decode: no decoder_datasets()."
+        )
+    return [Decoding(session, job, prompts) for prompts in session.datasets["decode"]]
+
+
+def decode_settings(session: Session) -> tuple[Sampling, EngineSettings]:
+    experiment, task = session.experiment, session.task
+    if not isinstance(task.model, Decoder) or task.tokenizer is None:
+        raise UserError(
+            f"Decoding needs a language model with a tokenizer; {experiment.qualified_name()} has none."
+        )
+    sampling = Sampling(**values_of(Sampling, experiment))
+    sampling.check_sampling(task.tokenizer.vocab_size)
+    return sampling, EngineSettings(**values_of(EngineSettings, experiment))
+
+
+def make_generator(session: Session, params: Tree) -> TextGenerator:
+    """With an engine for each copy of the weights that this process has a part in."""
+    sampling, settings = decode_settings(session)
+    model, tokenizer = session.task.model, session.task.tokenizer
+    assert tokenizer
+    calibration: list[int] = []
+    if settings.kv_cache_dtype == "int8_static":
+        texts = all_text([Source(knob="calibration_files", files=settings.calibration_files)])
+        tokens = itertools.chain.from_iterable(
+            tokenizer.encode(text[: 16 * _CALIBRATION_TOKENS]) for text in texts
+        )
+        calibration = [*tokenizer.prefix, *itertools.islice(tokens, _CALIBRATION_TOKENS)][
+            :_CALIBRATION_TOKENS
+        ]
+    engines = [
+        Engine(model, view_on(mesh, params), mesh, settings, tokenizer.vocab_size, calibration)
+        for mesh in session.backend.replicas()
+        if mesh.local_devices
+    ]
+    return TextGenerator(engines, tokenizer, sampling, session.experiment.seed)
+
+
+def _record(number: int, where: str, row: Record, result: Record) -> Record:
+    record = {
+        "id": row.get("id", number),
+        "prompt": row.get("prompt", row.get("messages")),
+        **result,
+    }
+    if "error" in record:
+        record["error"] = f"{where}: {record['error']}"
+    reference = row.get("reference", row.get("completion"))
+    if reference is not None:
+        matches = "error" not in record and record["text"].strip() == str(reference).strip()
+        record |= {"reference": reference, "exact_match": matches}
+    return record
+
+
+def _resume(draft: epath.Path, path: epath.Path) -> int:
+    """The number of whole rows in the draft. Drafts made with other settings are removed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for other in set(path.parent.glob(f".{path.name}.*.draft")) - {draft}:
+        other.unlink()
+    if files.is_remote(draft) or not draft.exists():
+        return 0
+    count = size = 0
+    with open(draft, "r+b") as file:
+        for line in itertools.takewhile(
+            lambda line: line.endswith(b"}\n") and b"\0" not in line, file
+        ):
+            count, size = count + 1, size + len(line)
+        file.truncate(size)
+    return count
+
+
+def _records(path: epath.Path) -> Iterator[Record]:
+    with path.open("rb") as file:
+        yield from map(json.loads, file)
+
+
+def _tally(path: epath.Path) -> dict[str, int]:
+    totals = dict.fromkeys(
+        ("rows", "refused", "context_full", "generated_tokens", "references", "matches"), 0
+    )
+    for record in _records(path):
+        totals["rows"] += 1
+        totals["refused"] += "error" in record
+        totals["context_full"] += "context_full" in record
+        totals["generated_tokens"] += sum(
+            len(sample["tokens"]) for sample in record.get("samples", [record])
+        )
+        totals["references"] += "reference" in record
+        totals["matches"] += record.get("exact_match", False)
+    return totals

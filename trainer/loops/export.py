@@ -1,0 +1,57 @@
+"""The `export` mode."""
+
+import os
+import pathlib
+import re
+import tempfile
+
+import jax
+
+from ..core import console, trees
+from ..core.errors import UserError
+from ..hub import export as hub
+from ..hub.load import HubWeights
+from ..models import lora
+from ..models.decoder import Decoder
+from .experiment import Experiment
+from .follow import open_weights
+from .job import Launch
+
+
+def export(
+    experiment: Experiment, launch: Launch, output_dir: str, adapter: bool, dtype: str
+) -> None:
+    """The folder appears whole or not at all, and never replaces files."""
+    target = pathlib.Path(output_dir).expanduser().resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} is not empty. Choose a new --output_dir.")
+    if jax.process_count() > 1:
+        raise UserError("Export runs in one process; a checkpoint opens on any devices.")
+    session, weights = open_weights(experiment, launch)
+    task, named = session.task, trees.flatten(weights.params)
+    if not isinstance(task.model, Decoder):
+        raise UserError(
+            f"Only the built-in decoder has a Hugging Face form, not {type(task.model).__name__}."
+        )
+    base = task.pretrained if isinstance(task.pretrained, HubWeights) else None
+    trained = task.learner.trainable(named) if task.learner else ()
+    if adapter and (
+        base is None
+        or experiment.warm_start_dir
+        or not all(re.search(lora.ADAPTER, n) for n in trained)
+    ):
+        raise UserError(
+            "--export_adapter needs a pretrained model of which only LoRA weights were trained."
+        )
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+        draft = pathlib.Path(scratch, "model")
+        draft.mkdir()
+        common = draft, task.model.config, named, task.tokenizer, base.config if base else {}
+        if adapter and base:
+            hub.write_adapter(*common, base.name)
+        else:
+            hub.write_model(*common, dtype)
+        os.replace(draft, target)
+    console.say(f"Exported step {weights.step} to {target}")

@@ -1,0 +1,132 @@
+"""The job folder, and the signs of life that trainers and followers leave in it."""
+
+import contextlib
+import dataclasses
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from ..core import files
+from ..core.errors import UserError
+
+_FOLLOWER_SILENCE_SECONDS = 60
+
+
+class Job:
+    def __init__(self, folder: epath.PathLike) -> None:
+        self.folder = files.resolve(folder)
+        self.checkpoints = self.folder / "checkpoints"
+        self.summaries = self.folder / "summaries"
+        self.status = self.folder / "status"
+        self._pulse_seconds = 10.0 if files.is_remote(self.folder) else 0.5
+
+    def create(self) -> None:
+        try:
+            self.status.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(
+                f"Cannot create the job folder {self.folder}: {error.strerror}."
+            ) from None
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Holds the folder for this trainer. The system frees the lock of one that dies."""
+        import filelock
+
+        self.create()
+        with contextlib.ExitStack() as stack:
+            if files.is_remote(self.folder):
+                taken = self._pulse_goes_on()
+            else:
+                try:
+                    stack.enter_context(filelock.FileLock(self.status / "trainer.lock", timeout=0))
+                    taken = False
+                except filelock.Timeout:
+                    taken = True
+            if taken:
+                other = self.trainer_pulse() or {}
+                raise UserError(
+                    f"Another trainer (process {other.get('pid')} on {other.get('host')}) is using "
+                    f"{self.folder}. Stop it, or choose another --job_log_dir."
+                )
+            stack.enter_context(self._pulse(self.status / "trainer.json", dict))
+            yield
+
+    def trainer_pulse(self) -> Any:
+        """Changes for as long as a trainer lives."""
+        return files.read_json(self.status / "trainer.json")
+
+    def mark_training(self, finished: bool) -> None:
+        files.write_json(self.status / "training.json", {"finished": finished})
+
+    def training_finished(self) -> bool | None:
+        """None if no trainer has said."""
+        return (files.read_json(self.status / "training.json") or {}).get("finished")
+
+    @contextlib.contextmanager
+    def followed(self, last_read: Callable[[], int]) -> Iterator[None]:
+        """Asks the trainer to keep the steps after `last_read`, while this process lives."""
+        path = self.status / f"follower-{uuid.uuid4().hex[:8]}.json"
+        try:
+            with self._pulse(path, lambda: {"last_read": last_read()}):
+                yield
+        finally:
+            with contextlib.suppress(OSError):
+                path.unlink(missing_ok=True)
+
+    def is_awaited(self, step: int) -> bool:
+        followers = [files.read_json(path) for path in self.status.glob("follower-*.json")]
+        recent = time.time() - _FOLLOWER_SILENCE_SECONDS
+        return any(f and f["time"] > recent and f["last_read"] < step for f in followers)
+
+    def _pulse_goes_on(self) -> bool:
+        """A bucket has no locks, so there a recent pulse is watched for a while."""
+        pulse = self.trainer_pulse()
+        if pulse:
+            time.sleep(max(0, min(pulse["time"] - time.time(), 0) + 3 * self._pulse_seconds))
+        return pulse != self.trainer_pulse()
+
+    @contextlib.contextmanager
+    def _pulse(self, path: epath.Path, content: Callable[[], dict[str, Any]]) -> Iterator[None]:
+        stopped = threading.Event()
+
+        def beat() -> None:
+            # A full or read-only disk is for the real work to report.
+            with contextlib.suppress(OSError):
+                sender = {"host": socket.gethostname(), "pid": os.getpid(), "time": time.time()}
+                files.write_json(path, sender | content(), durable=False)
+
+        def keep_beating() -> None:
+            while not stopped.wait(self._pulse_seconds):
+                beat()
+
+        beat()
+        thread = threading.Thread(target=keep_beating, name="pulse", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stopped.set()
+            thread.join()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Launch:
+    """How this process was invoked: what the flags say, as against what the experiment does."""
+
+    job: Job
+    runtime: ConfigDict
+    started_at: float
+    restore_checkpoint_dir: str | None = None
+    restore_checkpoint_step: int | None = None
+    eval_on_test: bool = False
+    decode_during_train: bool = False
+    checkpoint_todelete_subdir: str | None = None
+    allow_config_change: bool = False

@@ -1,0 +1,163 @@
+"""An experiment, built and laid out on the devices: what every mode starts from."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Generator, Iterable
+from typing import Any
+
+import fiddle as fdl
+import flax.linen as nn
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from ..backends.base import Backend
+from ..backends.feed import feed
+from ..backends.pmap import PmapBackend
+from ..backends.spmd import SpmdBackend
+from ..checkpoints.reader import Checkpoint
+from ..core import trees
+from ..core.contracts import Batch, Dataset, Tree
+from ..core.errors import UserError
+from ..tasks.task import Task
+from .experiment import Experiment
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """A model's weights at one step."""
+
+    step: int
+    id: str
+    params: Tree
+
+
+class Session:
+    def __init__(self, experiment: Experiment, runtime: ConfigDict, roles: Iterable[str]) -> None:
+        """Builds the task and the datasets of the given `roles`: train, eval or decode."""
+        self.experiment, self.runtime = experiment, runtime
+        self.backend: Backend = (
+            PmapBackend() if experiment.mesh is None else SpmdBackend(experiment.mesh)
+        )
+        training, evaluation = split_datasets(experiment)
+        self.configs = {
+            "train": training,
+            "eval": evaluation,
+            "decode": list(experiment.decoder_datasets()),
+        }
+        self.configs = {role: configs for role, configs in self.configs.items() if role in roles}
+        self.configs["task"] = [experiment.task()]
+        built = _build(self.configs)
+        self.task: Task = built.pop("task")[0]
+        self.datasets: dict[str, list[Any]] = built
+        for role, datasets in built.items():
+            names = [dataset.name for dataset in datasets]
+            if len(set(names)) < len(names) or not all(
+                n.replace("-", "_").isidentifier() for n in names
+            ):
+                raise UserError(f"The {role} datasets need distinct, plain names, not {names}.")
+        if hasattr(self.task.model, "check_mesh"):
+            self.task.model.check_mesh(self.backend.sizes)
+
+    @functools.cached_property
+    def layout(self) -> Tree:
+        """The weights as abstract arrays with shardings."""
+        return self.backend.lay_out(jax.eval_shape(self._init_params, np.uint32(0)))
+
+    def fresh_params(self, given: dict[str, Any], seed: Any) -> Tree:
+        """Under `jit`: initial weights, of which those `given` by name are never computed."""
+        return trees.fill(nn.unbox(self._init_params(seed)), given)
+
+    def feed(self, dataset: Dataset, start: int = 0) -> tuple[Generator[Batch, None, None], int]:
+        """The dataset's batches on the devices, and the number of microbatches in each."""
+        rows = -(-dataset.batch_size // self.backend.row_shards)
+        count = self.experiment.microbatches
+        if count is None:
+            ask = getattr(self.task.model, "rows_at_once", None)
+            at_once = (ask and ask(first_row(dataset))) or rows
+            count = min(n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= at_once)
+        return feed(dataset, self.backend, count, start, self.runtime.prefetch_batches), count
+
+    def weights(self, checkpoint: Checkpoint | None) -> Weights:
+        """For use, not for training: a checkpoint's weights, or else the pretrained ones."""
+        wanted = trees.flatten(self.layout)
+        if checkpoint is None:
+            assert self.task.pretrained
+            loaded = self.task.pretrained.load(wanted)
+            params = trees.fill(self.layout, loaded)
+            if len(loaded) < len(wanted):
+                params = self.backend.create(
+                    self.fresh_params, self.layout, loaded, self.experiment.seed
+                )
+            return Weights(0, self.task.pretrained.fingerprint(), params)
+        refuse_unused(checkpoint, wanted)
+        names = {name: stored_name(checkpoint, name, self.experiment.use_ema) for name in wanted}
+        restored = checkpoint.restore({names[name]: array for name, array in wanted.items()})
+        params = trees.fill(self.layout, {name: restored[stored] for name, stored in names.items()})
+        return Weights(checkpoint.step, checkpoint.manifest.id, params)
+
+    def describe(self) -> str:
+        count = sum(math.prod(array.shape) for array in jax.tree.leaves(self.layout))
+        return f"{self.experiment.qualified_name()}: {count:,} parameters on {self.backend}"
+
+    def config_text(self) -> str:
+        from fiddle import printing
+
+        knobs = [f"{name} = {value!r}" for name, value in self.experiment.knob_values().items()]
+        configs = [
+            f"# {role}\n{printing.as_str_flattened(config, include_types=False)}"
+            for role, configs in self.configs.items()
+            for config in configs
+        ]
+        return (
+            "\n\n".join([f"# {self.experiment.qualified_name()}\n" + "\n".join(knobs), *configs])
+            + "\n"
+        )
+
+    def _init_params(self, seed: Any) -> Tree:
+        # A stream apart from the one that dropout draws on.
+        return self.task.init_params(jax.random.key(~seed), self._example_batch)
+
+    @functools.cached_property
+    def _example_batch(self) -> Batch:
+        if hasattr(self.task.model, "example_batch"):
+            return self.task.model.example_batch()
+        for dataset in self.datasets.get("train", []) + self.datasets.get("eval", []):
+            return first_row(dataset)
+        raise UserError(f"{type(self.task.model).__name__} needs example_batch() for this mode.")
+
+
+def split_datasets(experiment: Experiment) -> tuple[list[fdl.Config], list[fdl.Config]]:
+    configs = list(experiment.datasets())
+    training = [config for config in configs if getattr(config, "is_training", False)]
+    return training, [config for config in configs if not getattr(config, "is_training", False)]
+
+
+def first_row(dataset: Dataset) -> Batch:
+    batch = next(dataset.batches(0, range(1)), None)
+    if batch is None:
+        raise UserError(f"The dataset {dataset.name} is empty.")
+    return batch
+
+
+def stored_name(checkpoint: Checkpoint, weight: str, use_ema: bool) -> str:
+    has_average = use_ema and f"ema.{weight}" in checkpoint.manifest.arrays
+    return f"ema.{weight}" if has_average else f"params.{weight}"
+
+
+def refuse_unused(checkpoint: Checkpoint, wanted: Iterable[str]) -> None:
+    stored = {name for name in checkpoint.manifest.arrays if name.startswith("params.")}
+    if unused := sorted(stored - {f"params.{name}" for name in wanted}):
+        raise UserError(
+            f"{checkpoint.path}, saved by {checkpoint.manifest.experiment}, holds weights that this "
+            f"model lacks, such as {unused[0]}."
+        )
+
+
+def _build(configs: Any) -> Any:
+    try:
+        return fdl.build(configs)
+    except UserError as error:
+        # Fiddle raises a stand-in that appends the config's path, which helps no user.
+        raise UserError(str(error).partition("\n\nFiddle context")[0]) from None

@@ -1,0 +1,84 @@
+"""Metrics as `metrics.jsonl` and as TensorBoard events. Only the first process writes."""
+
+import json
+import math
+import textwrap
+import uuid
+from typing import Any
+
+from etils import epath
+
+from ..backends import processes
+from ..core import files
+from ..core.contracts import Record
+
+_METRICS = "metrics.jsonl"
+
+
+class Summaries:
+    def __init__(self, folder: epath.Path, first_step: int | None = None) -> None:
+        """TensorBoard forgets what earlier writers said from `first_step` on."""
+        self._folder, self._first_step = folder, first_step
+        self._events: Any = None
+
+    def append(self, row: Record) -> None:
+        """For a step later than any so far."""
+        if files.is_remote(self._folder):
+            self.replace(row)
+        elif processes.is_leader():
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with (self._folder / _METRICS).open("ab") as file:
+                file.write(files.json_line(row))
+            self._scalars(row)
+
+    def replace(self, row: Record) -> None:
+        """For any step: an earlier row of that step goes."""
+        if processes.is_leader():
+            others = [old for old in read_rows(self._folder) if old["step"] != row["step"]]
+            _write_rows(self._folder, sorted([*others, row], key=lambda row: row["step"]))
+            self._scalars(row)
+
+    def text(self, tag: str, text: str, step: int) -> None:
+        if processes.is_leader():
+            # Indented, it is a code block, which TensorBoard does not read as Markdown.
+            self._writer().add_text(tag, textwrap.indent(text, "    ", lambda _: True), step)
+
+    def close(self) -> None:
+        if self._events:
+            self._events.close()
+
+    def _scalars(self, row: Record) -> None:
+        for name, value in row.items():
+            if name != "step" and math.isfinite(value) and abs(value) < 1e38:
+                self._writer().add_scalar(name, value, row["step"])
+
+    def _writer(self) -> Any:
+        if self._events is None:
+            import tensorboardX
+
+            suffix = f".{uuid.uuid4().hex[:8]}"  # Two writers may start within a second.
+            self._events = tensorboardX.SummaryWriter(
+                str(self._folder),
+                purge_step=self._first_step,
+                flush_secs=10,
+                filename_suffix=suffix,
+            )
+        return self._events
+
+
+def read_rows(folder: epath.Path) -> list[Record]:
+    """A line that a crash cut short is left out."""
+    path = folder / _METRICS
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith(b"}\n")]
+
+
+def forget_after(summaries: epath.Path, step: int) -> None:
+    """Drops the rows of steps that training is about to take again."""
+    for path in summaries.glob(f"*/{_METRICS}"):
+        _write_rows(path.parent, [row for row in read_rows(path.parent) if row["step"] <= step])
+
+
+def _write_rows(folder: epath.Path, rows: list[Record]) -> None:
+    with files.atomic_writer(folder / _METRICS) as file:
+        file.writelines(map(files.json_line, rows))

@@ -1,0 +1,1 @@
+"""The decoder, and the published families that it can be."""

@@ -1,0 +1,132 @@
+"""One pre-norm transformer block."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from ..core.contracts import Tree
+from ..layers.attention import causal_attention
+from ..layers.dropout import dropout, fold
+from ..layers.linear import Linear
+from ..layers.norm import Norm
+from ..layers.rope import Rotation, rotate
+from .config import Architecture, DecoderConfig
+
+_REMAT_POLICIES = {
+    "dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    "full": jax.checkpoint_policies.nothing_saveable,
+}
+
+
+def _gelu_tanh(x: jax.Array) -> jax.Array:
+    """The tanh form of GELU, rewritten with a sigmoid, which XLA runs faster on the CPU."""
+    return x * jax.nn.sigmoid(x * (1 + 0.044715 * x * x) * (8 / math.pi) ** 0.5)
+
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": _gelu_tanh,
+    "silu": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+}
+
+
+class Layout(NamedTuple):
+    """Where the tokens of a batch stand. It is the same for every block."""
+
+    rotation: Rotation | None = None
+    segment_ids: jax.Array | None = None
+
+
+def make_norm(shape: Architecture, name: str) -> Norm:
+    return Norm(shape.norm == "layer", shape.norm_epsilon, "norm" in shape.biases, name=name)
+
+
+def _linear(
+    config: DecoderConfig, name: str, size: int, axes: tuple[str, str], bias: str
+) -> Linear:
+    std = config.init_std
+    if axes[1] == "embed":  # Every block adds to the residual stream twice.
+        std *= 0 if config.zero_init_outputs else (2 * config.architecture.num_layers) ** -0.5
+    rank = config.lora_rank if name in config.lora_targets else 0
+    use_bias = bias in config.architecture.biases
+    return Linear(size, axes, config.dtype, use_bias, std, rank, config.lora_scale, name=name)
+
+
+class Attention(nn.Module):
+    config: DecoderConfig
+
+    @nn.compact
+    def __call__(self, x: jax.Array, layout: Layout, cache: Any) -> tuple[jax.Array, Any]:
+        config, shape = self.config, self.config.architecture
+
+        def heads(name: str, count: int) -> jax.Array:  # [batch, time, count, head_dim]
+            y = _linear(config, name, count * shape.head_dim, ("embed", "heads"), "qkv")(x)
+            y = y.reshape(*x.shape[:2], count, shape.head_dim)
+            return nn.with_logical_constraint(y, ("batch", None, "heads", None))
+
+        query = heads("query", shape.num_heads)
+        key, value = heads("key", shape.num_kv_heads), heads("value", shape.num_kv_heads)
+        if shape.qk_norm:
+            query = Norm(False, shape.norm_epsilon, name="query_norm")(query)
+            key = Norm(False, shape.norm_epsilon, name="key_norm")(key)
+        if layout.rotation is not None:
+            query, key = rotate(query, layout.rotation), rotate(key, layout.rotation)
+        window = shape.sliding_window
+        if cache is None:
+            y = causal_attention(query, key, value, layout.segment_ids, window, config.dtype)
+        else:
+            y, cache = cache.attend(query, key, value, window, config.dtype)
+        out = _linear(config, "out", shape.model_dim, ("heads", "embed"), "out")
+        return out(y.reshape(*x.shape[:2], -1)), cache
+
+
+class Mlp(nn.Module):
+    config: DecoderConfig
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        config, shape = self.config, self.config.architecture
+
+        # Recomputing this in the backward pass is cheaper than storing its parts.
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def activate(first: jax.Array, *gated: jax.Array) -> jax.Array:
+            return math.prod(gated, start=ACTIVATIONS[shape.activation](first))
+
+        names = ("gate", "up") if shape.gated_mlp else ("up",)
+        y = activate(
+            *(_linear(config, n, shape.mlp_dim, ("embed", "mlp"), "mlp")(x) for n in names)
+        )
+        y = nn.with_logical_constraint(y, ("batch", None, "mlp"))
+        return _linear(config, "down", shape.model_dim, ("mlp", "embed"), "mlp")(y)
+
+
+class Block(nn.Module):
+    config: DecoderConfig
+
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, layout: Layout, row_keys: jax.Array | None = None, cache: Any = None
+    ) -> tuple[jax.Array, Any]:
+        config, shape = self.config, self.config.architecture
+        y = make_norm(shape, "attention_norm")(x)
+        y, cache = Attention(config, name="attention")(y, layout, cache)
+        x += dropout(y, config.dropout, fold(row_keys, 0))
+        y = Mlp(config, name="mlp")(make_norm(shape, "mlp_norm")(x))
+        x += dropout(y, config.dropout, fold(row_keys, 1))
+        return nn.with_logical_constraint(x, ("batch", None, None)), cache
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def apply_block(config: DecoderConfig, params: Tree, *inputs: Any) -> tuple[jax.Array, Any]:
+    """A block as a compiled function of its weights, so that all layers share one trace."""
+    apply: Any = Block(config, parent=None).apply
+    if config.remat != "none":
+        apply = jax.checkpoint(apply, policy=_REMAT_POLICIES[config.remat])
+    return apply({"params": params}, *inputs)

@@ -1,0 +1,72 @@
+"""GPT-2."""
+
+from ..config import Architecture
+from . import common
+from .common import HubConfig, Tensor
+
+
+def _read_config(config: HubConfig) -> Architecture:
+    fixed = {"scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False}
+    common.require(config, {**fixed, "scale_attn_weights": True})
+    return Architecture(
+        vocab_size=config["vocab_size"],
+        context=config["n_positions"],
+        num_layers=config["n_layer"],
+        num_heads=config["n_head"],
+        model_dim=config["n_embd"],
+        mlp_dim=config.get("n_inner") or 0,
+        norm_epsilon=config.get("layer_norm_epsilon", 1e-5),
+        activation=common.read_activation(config.get("activation_function", "gelu_new")),
+        biases=("qkv", "out", "mlp", "norm"),
+        tie_embeddings=config.get("tie_word_embeddings", True),
+    )
+
+
+def _write_config(shape: Architecture) -> HubConfig:
+    return {
+        "vocab_size": shape.vocab_size,
+        "n_positions": shape.context,
+        "n_layer": shape.num_layers,
+        "n_head": shape.num_heads,
+        "n_embd": shape.model_dim,
+        "n_inner": shape.mlp_dim,
+        "layer_norm_epsilon": shape.norm_epsilon,
+        "activation_function": common.write_activation(shape.activation),
+        "tie_word_embeddings": shape.tie_embeddings,
+    }
+
+
+def _tensors(shape: Architecture) -> list[Tensor]:
+    tensors = [
+        Tensor("transformer.wte.weight", ("embedding",)),
+        Tensor("transformer.wpe.weight", ("positions",)),
+        *common.head_tensors(shape),
+    ]
+
+    def add(theirs: str, ours: list[str], weight: str) -> None:
+        for their_part, our_part in (("weight", weight), ("bias", "bias")):
+            weights = tuple(f"{module}.{our_part}" for module in ours)
+            tensors.append(Tensor(f"transformer.{theirs}.{their_part}", weights))
+
+    add("ln_f", ["final_norm"], "scale")
+    for index in range(shape.num_layers):
+        theirs, ours = f"h.{index}", f"layer_{index}"
+        fused = [f"{ours}.attention.{part}" for part in ("query", "key", "value")]
+        add(f"{theirs}.ln_1", [f"{ours}.attention_norm"], "scale")
+        add(f"{theirs}.attn.c_attn", fused, "kernel")
+        add(f"{theirs}.attn.c_proj", [f"{ours}.attention.out"], "kernel")
+        add(f"{theirs}.ln_2", [f"{ours}.mlp_norm"], "scale")
+        add(f"{theirs}.mlp.c_fc", [f"{ours}.mlp.up"], "kernel")
+        add(f"{theirs}.mlp.c_proj", [f"{ours}.mlp.down"], "kernel")
+    return tensors
+
+
+GPT2 = common.Family(
+    "gpt2",
+    "GPT2LMHeadModel",
+    _read_config,
+    _write_config,
+    _tensors,
+    base_prefix="transformer.",
+    buffers=r"\.attn\.(masked_)?bias$",
+)

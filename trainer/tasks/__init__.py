@@ -1,0 +1,1 @@
+"""A model with its learner, and the steps that train and score it."""
