@@ -14,6 +14,7 @@ from ..models.config import DecoderConfig
 from ..models.families.common import Family, HubConfig
 
 _SHARD_BYTES = 5 * 10**9
+_REWRITTEN = ("auto_map", "rope_scaling", "layer_types", "transformers_version")
 
 
 def write_model(
@@ -26,7 +27,8 @@ def write_model(
 ) -> None:
     """`original` is the config of the model that was fine-tuned, if any."""
     family = families.family_for(config.architecture, original.get("model_type"))
-    hub_config = dict(original) or family.write_config(config.architecture)
+    hub_config = {key: value for key, value in original.items() if key not in _REWRITTEN}
+    hub_config |= family.write_config(config.architecture)
     weights = lora.merged(weights, config.lora_scale)
 
     def ours(name: str) -> np.ndarray:
@@ -49,7 +51,6 @@ def write_model(
         "bos_token_id": original.get("bos_token_id"),
         "eos_token_id": (eos_ids if len(eos_ids) > 1 else eos_ids[0]) if eos_ids else None,
     }
-    hub_config.pop("auto_map", None)
     hub_config |= {"model_type": family.model_type, "architectures": [family.class_name]}
     _write_json(
         folder / "config.json", tokens | hub_config | {"dtype": dtype, "torch_dtype": dtype}

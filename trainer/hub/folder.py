@@ -1,9 +1,11 @@
 """Finds a model's files, in a local folder or on the hub. Only JSON, Jinja and safetensors files
 are ever read: no pickle, and none of the folder's code."""
 
+import functools
 import json
 import os
 import pathlib
+import sys
 from typing import Any
 
 from ..core.errors import UserError
@@ -24,16 +26,29 @@ def find(name: str, weights: bool = False) -> pathlib.Path:
         return pathlib.Path(name)
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise UserError(f"The model folder {name} does not exist.")
-    import huggingface_hub
+    return _download(name, _WEIGHT_FILES if weights else _SMALL_FILES)
 
-    patterns = list(_WEIGHT_FILES if weights else _SMALL_FILES)
+
+@functools.cache
+def _download(name: str, patterns: tuple[str, ...]) -> pathlib.Path:
+    import huggingface_hub
+    from huggingface_hub import utils
+
+    silence = not utils.are_progress_bars_disabled() and not (
+        patterns == _WEIGHT_FILES and sys.stderr.isatty()
+    )
     try:
-        return pathlib.Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+        if silence:
+            utils.disable_progress_bars()
+        return pathlib.Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
         reason = str(error).strip().partition("\n")[0]
         raise UserError(
             f"'{name}' is no folder, and the hub did not provide it: {reason}"
         ) from None
+    finally:
+        if silence:
+            utils.enable_progress_bars()
 
 
 def read_json(path: pathlib.Path) -> dict[str, Any]:

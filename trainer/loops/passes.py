@@ -1,6 +1,7 @@
 """A pass of one set of weights over one dataset, done once: what evaluation and decoding share."""
 
 import abc
+import time
 from collections.abc import Iterable
 
 from etils import epath
@@ -35,12 +36,16 @@ class Pass(abc.ABC):
     def run(self, weights: Weights) -> Record:
         receipt = self._receipts / f"{weights.step}.json"
         processes.on_leader(lambda: receipt.unlink(missing_ok=True))
+        started = time.monotonic()
         row = {"step": weights.step, **self.compute(weights)}
+        seconds = time.monotonic() - started
         self.summaries.replace(row)
         processes.exchange("main")
         if processes.is_leader():
             outputs = [path.name for path in self.outputs_of(weights.step)]
-            files.write_json(receipt, {"stamp": self.stamp(weights.id), "outputs": outputs})
+            files.write_json(
+                receipt, {"stamp": self.stamp(weights.id), "outputs": outputs, "seconds": seconds}
+            )
         self.show(row)
         return row
 

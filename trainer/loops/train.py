@@ -152,6 +152,7 @@ class Trainer:
                 if stopping or self._is_finished():
                     console.say(f"train, step {self.step}:  {_status(self._results)}")
                     return not self._is_finished()
+        self._save()
         raise UserError(
             f"The training set ended after step {self.step}. It must repeat without end."
         )

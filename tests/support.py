@@ -1,0 +1,134 @@
+"""Small experiments and helpers that several test files use. Also loadable with --module."""
+
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import time
+
+import flax.linen as nn
+import jax
+import numpy as np
+from meshloop.configs import lm
+from meshloop.trainer.checkpoints.reader import Checkpoint
+from meshloop.trainer.layers.rope import Rope
+from meshloop.trainer.models.config import Architecture, DecoderConfig
+from meshloop.trainer.models.decoder import Decoder
+
+import meshloop
+
+ROOT = pathlib.Path(__file__).parent.parent
+
+
+@meshloop.register
+class Tiny(lm.Quickstart):
+    seq_len = 32
+    num_layers = 1
+    num_heads = 4
+    num_kv_heads = 2
+    model_dim = 16
+    mlp_dim = 32
+    zero_init_outputs = False
+    dtype = "float32"
+    optimizer = "adamw"
+    schedule = "cosine"
+    warmup_steps = 1
+    batch_size = 4
+    num_train_steps = 6
+    save_interval_steps = 2
+    summary_interval_steps = 1
+    max_new_tokens = 4
+    prompts = ["The ", "A"]
+
+
+def start(*arguments, devices=1, **options):
+    command = [sys.executable, ROOT / "main.py", f"--module={__file__}", *map(str, arguments)]
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, env=environment, **pipes | options)
+
+
+def finish(process, status=0, timeout=600):
+    try:
+        output, _ = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    return output
+
+
+def run(*arguments, status=0, **options):
+    return finish(start(*arguments, **options), status)
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def read_lines(path):
+    return [json.loads(line) for line in pathlib.Path(path).read_bytes().splitlines()]
+
+
+def write_lines(path, rows):
+    pathlib.Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def metrics(job, name="train"):
+    return read_lines(pathlib.Path(job, "summaries", name, "metrics.jsonl"))
+
+
+def losses(job, name="train"):
+    return [row["loss"] for row in metrics(job, name)]
+
+
+def records(job, kind, step):
+    paths = sorted(pathlib.Path(job).glob(f"{kind}_out/*/{kind}_out_{step}_shard_*.jsonl"))
+    return [row for path in paths for row in read_lines(path)]
+
+
+def steps(job, folder=""):
+    paths = pathlib.Path(job, "checkpoints", folder).glob("checkpoint_" + "[0-9]" * 8)
+    return sorted(int(path.name[-8:]) for path in paths)
+
+
+def checkpoint_path(job, step):
+    return pathlib.Path(job, "checkpoints", f"checkpoint_{step:08d}").resolve()
+
+
+def arrays(job, step):
+    checkpoint = Checkpoint(checkpoint_path(job, step))
+    device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    wanted = {
+        name: jax.ShapeDtypeStruct(tuple(shape), dtype, sharding=device)
+        for name, (shape, dtype) in checkpoint.manifest.arrays.items()
+    }
+    return jax.device_get(checkpoint.restore(wanted))
+
+
+def assert_same_state(first, second):
+    assert first.keys() == second.keys()
+    for name in first:
+        np.testing.assert_array_equal(first[name], second[name], err_msg=name)
+
+
+def random_decoder(kind="llama", config=None, **changes):
+    """Weights large enough that every part of the model bears on the likeliest token."""
+    sizes = {"vocab_size": 264, "context": 160, "num_layers": 2, "num_heads": 4, "model_dim": 32}
+    blocks = {"biases": ("qkv", "out", "mlp", "norm")}
+    if kind == "llama":
+        blocks = {"rope": Rope(), "norm": "rms", "gated_mlp": True, "activation": "silu"}
+        blocks |= {"num_kv_heads": 2, "qk_norm": True, "tie_embeddings": False}
+    shape = Architecture(**sizes | blocks | changes)
+    model = Decoder(DecoderConfig(architecture=shape, init_std=0.3, **config or {}))
+    init = jax.jit(lambda: nn.unbox(model.init(jax.random.key(0), np.zeros((1, 2), int))))
+    return model, init()["params"]
+
+
+def logits_of(model, params, tokens, *layout):
+    return model.apply({"params": params}, method=lambda m: m.logits(m(tokens, *layout)))

@@ -1,0 +1,188 @@
+"""Decoding through the paged cache, against the plain forward pass."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from meshloop.trainer.backends.mesh import AXES
+from meshloop.trainer.inference import engine, programs
+from meshloop.trainer.inference.generator import TextGenerator
+from meshloop.trainer.inference.settings import EngineSettings, Sampling
+from support import logits_of, random_decoder
+from text_support import BYTES
+
+from meshloop import Engine
+
+MESH = jax.sharding.Mesh(np.array(jax.devices()[:1]).reshape(1, 1, 1), AXES)
+_STEM = np.random.default_rng(0).integers(0, 256, 130).tolist()
+PROMPTS = [_STEM[:n] for n in (1, 2, 16, 17, 70, 70, 130)] + [[5, 6, 7] * 9, _STEM[::-1][:33]]
+NEW = 12
+
+
+@functools.cache
+def decoder(kind):
+    model, params = (
+        random_decoder("llama", sliding_window=20) if kind == "window" else random_decoder(kind)
+    )
+    return model, jax.device_put(params, jax.NamedSharding(MESH, jax.P()))
+
+
+def generator_for(kind="llama", **knobs):
+    settings = EngineSettings(**{"decode_slots": 4} | knobs)
+    made = Engine(*decoder(kind), MESH, settings, BYTES.vocab_size, calibration_tokens=_STEM * 3)
+    return TextGenerator([made], BYTES, Sampling(max_new_tokens=NEW, ignore_eos=True), seed=0)
+
+
+def generate(generator, prompts=PROMPTS, **settings):
+    return list(generator.run(enumerate({"prompt": prompt, **settings} for prompt in prompts)))
+
+
+def tokens_of(results):
+    return [result["tokens"] for result in results]
+
+
+@functools.cache
+def _forward(kind):
+    return jax.jit(lambda tokens: jax.nn.log_softmax(logits_of(*decoder(kind), tokens))[0])
+
+
+def plain_logprobs(kind, tokens):
+    return np.asarray(_forward(kind)(np.pad([tokens], ((0, 0), (0, 160 - len(tokens))))))[
+        : len(tokens)
+    ]
+
+
+def assert_greedy(kind, results):
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        logprobs = plain_logprobs(kind, prompt + result["tokens"])[len(prompt) - 1 : -1]
+        assert result["tokens"] == logprobs[:, :257].argmax(-1).tolist() and len(logprobs) == NEW
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "window"])
+def test_greedy_tokens_and_log_probabilities_equal_the_full_forward_pass(kind):
+    results = generate(generator_for(kind), logprobs=True, prompt_logprobs=True)
+    assert_greedy(kind, results)
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        tokens = prompt + result["tokens"]
+        expected = plain_logprobs(kind, tokens)[np.arange(len(tokens) - 1), tokens[1:]]
+        np.testing.assert_allclose(
+            result["prompt_logprobs"][1:] + result["logprobs"], expected, atol=2e-4
+        )
+
+
+def test_seeded_samples_do_not_depend_on_slots_neighbours_prefixes_preemption_or_guesses():
+    settings = {
+        "temperature": 0.7,
+        "top_p": 0.9,
+        "presence_penalty": -3.0,
+        "seed": 7,
+        "max_new_tokens": 25,
+    }
+    roomy = generator_for()
+    expected = tokens_of(generate(roomy, **settings))
+    cold = roomy.schedulers[0].statistics.prefilled
+    assert tokens_of(generate(roomy, PROMPTS[::-1], **settings)) == expected[::-1]
+    assert roomy.schedulers[0].statistics.prefilled == cold
+    assert [generate(roomy, [prompt], **settings)[0]["tokens"] for prompt in PROMPTS] == expected
+    assert tokens_of(generate(roomy, **settings | {"seed": 8})) != expected
+
+    starved = generator_for(num_pages=10, speculative_tokens=1, decode_slots=4)
+    assert tokens_of(generate(starved, **settings)) == expected
+    statistics = starved.schedulers[0].statistics
+    assert statistics.preemptions and statistics.guesses_accepted
+
+
+def test_a_growing_pool_and_fused_layers_change_nothing(monkeypatch):
+    monkeypatch.setattr(engine, "_FIRST_CPU_POOL_BYTES", 1)
+    monkeypatch.setattr(
+        engine, "programs_for", lambda *arguments: programs.Programs(*arguments, True)
+    )
+    generator = generator_for(decode_slots=1)
+    assert_greedy("llama", generate(generator))
+    assert generator.schedulers[0].state.pools[0][0].data.shape[1] > 1
+
+
+def test_samples_of_a_prompt_share_its_prefill():
+    generator = generator_for()
+    [result] = generate(generator, [PROMPTS[4]], num_samples=4, temperature=1.0)
+    assert len({tuple(sample["tokens"]) for sample in result["samples"]}) == 4
+    assert generator.schedulers[0].statistics.prefilled == len(PROMPTS[4]) - 1
+
+
+def test_endings():
+    generator = generator_for()
+    [free] = tokens_of(generate(generator, [PROMPTS[3]], banned_tokens=list(range(128, 257))))
+    common = {"prompts": [PROMPTS[3]], "banned_tokens": list(range(128, 257)), "ignore_eos": False}
+    end = free.index(free[5])
+    [stopped] = generate(generator, eos_ids=[200, free[5]], **common)
+    assert stopped == {
+        "text": bytes(free[:end]).decode(),
+        "tokens": free[: end + 1],
+        "finish_reason": "stop",
+    }
+    [delayed] = tokens_of(generate(generator, eos_ids=[free[5]], min_new_tokens=end + 2, **common))
+    assert delayed[:end] == free[:end] and len(delayed) > end + 2
+    text = bytes(free).decode()
+    [cut] = generate(generator, stop=text[4:7], **common)
+    assert (cut["text"], cut["finish_reason"]) == (text.partition(text[4:7])[0], "stop")
+    [full] = generate(generator, [PROMPTS[6]], max_new_tokens=100)
+    assert (len(full["tokens"]), full["finish_reason"], full["context_full"]) == (
+        30,
+        "length",
+        True,
+    )
+
+
+def test_beam_search_equals_a_plain_one_and_prefills_the_prompt_once():
+    generator, prompt = generator_for(), PROMPTS[3]
+    beams = [(0.0, [])]
+    for _ in range(5):
+        options = [
+            (total + logprob, [*tokens, token])
+            for total, tokens in beams
+            for token, logprob in enumerate(plain_logprobs("llama", prompt + tokens)[-1, :257])
+        ]
+        beams = sorted(options, reverse=True)[:3]
+    assert tokens_of(generate(generator, [prompt], num_beams=3, max_new_tokens=5)) == [beams[0][1]]
+    assert generator.schedulers[0].statistics.prefilled == len(prompt) - 1
+
+
+@pytest.mark.parametrize(
+    "knobs",
+    [
+        {"kv_cache_dtype": "int8"},
+        {"kv_cache_dtype": "int8_static"},
+        {"kv_cache_dtype": "bfloat16"},
+        {"weight_dtype": "int8"},
+    ],
+    ids=str,
+)
+def test_narrow_types_stay_close(knobs):
+    [result] = generate(generator_for(**knobs), [_STEM[:65]], prompt_logprobs=True, logprobs=True)
+    tokens = _STEM[:65] + result["tokens"]
+    expected = plain_logprobs("llama", tokens)[np.arange(len(tokens) - 1), tokens[1:]]
+    assert (
+        1e-5 < np.abs(result["prompt_logprobs"][1:] + result["logprobs"] - expected).mean() < 0.06
+    )
+
+
+def test_the_int8_cache_takes_little_over_half_of_bfloat16():
+    model, params = random_decoder(num_layers=1, head_dim=32)
+
+    def size(dtype):
+        made = Engine(model, params, MESH, EngineSettings(kv_cache_dtype=dtype, num_pages=8))
+        total = sum(array.nbytes for array in jax.tree.leaves(made.init_decode_state().pools))
+        assert total == 8 * made.page_bytes
+        return total
+
+    assert size("int8") <= 0.55 * size("bfloat16")
+
+
+def test_input_is_read_only_as_slots_free_up():
+    taken = []
+    rows = ((taken.append(n) or n, {"prompt": [1], "max_new_tokens": 2}) for n in range(10**9))
+    results = generator_for().run(rows)
+    for _ in range(20):
+        next(results)
+    assert len(taken) <= 20 + 2 * 4

@@ -1,0 +1,136 @@
+"""The scheduler under random arrivals, cancellations and exhaustion, on an engine made of lists."""
+
+import collections
+import random
+import zlib
+
+import numpy as np
+import pytest
+from meshloop.trainer.inference.sampling import Sampled
+from meshloop.trainer.inference.scheduler import Generation, Scheduler
+from meshloop.trainer.inference.settings import EngineSettings, Sampling
+
+
+def next_token(tokens):
+    return zlib.crc32(bytes(tokens)) % 3
+
+
+class ListEngine:
+    """Each token depends on all that the pages hold, so a page misused changes the output."""
+
+    context = 64
+
+    def __init__(self, settings):
+        self.settings, self.num_slots = settings, settings.decode_slots
+        self.page_size, self.num_pages = settings.page_size, settings.num_pages
+        self.first_pages = self.num_pages // 2 + 1
+        self.pages = [[9] * self.page_size for _ in range(self.num_pages)]
+
+    def init_decode_state(self):
+        return frozenset()
+
+    def _write(self, span):
+        for position, token in enumerate(span.tokens, span.start):
+            self.pages[span.pages[position // self.page_size]][position % self.page_size] = token
+
+    def prefill(self, state, spans):
+        for span in spans:
+            self._write(span)
+        return state, [[0.0] * len(span.targets or ()) for span in spans]
+
+    def copy_pages(self, state, pairs):
+        for (_, target), content in zip(
+            pairs, [list(self.pages[s]) for s, _ in pairs], strict=True
+        ):
+            self.pages[target] = content
+        return state
+
+    def insert(self, state, slot, *request):
+        assert slot not in state and 0 <= slot < self.num_slots
+        return state | {slot}
+
+    def release(self, state, slot):
+        return state - {slot}
+
+    def generate(self, state, spans):
+        for span in spans:
+            assert span.slot in state
+            self._write(span)
+        held = [
+            [t for page in span.pages for t in self.pages[page]][: span.start + 1] for span in spans
+        ]
+        zeros = np.zeros(len(spans))
+        return state, Sampled(
+            np.array([next_token(tokens) for tokens in held]), zeros, zeros, zeros
+        )
+
+
+def check_pages(scheduler):
+    pool, size = scheduler.pool, scheduler.engine.page_size
+    owners = collections.Counter(page for item in scheduler.running for page in item.pages)
+    assert owners == pool.holders
+    assert len(owners) + pool.available == pool.num_pages
+    assert not any(item.pages for item in scheduler.waiting)
+    for item in scheduler.running:
+        assert all(owners[page] == 1 for page in item.pages[(len(item.tokens) - 1) // size :])
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_no_page_leaks_or_has_two_writers_and_no_request_starves(seed):
+    generator = random.Random(seed)
+    page_size = generator.choice([1, 2, 4, 16])
+    settings = EngineSettings(
+        decode_slots=generator.randint(1, 8),
+        page_size=page_size,
+        num_pages=-(-40 // page_size) * generator.choice([1, 1, 2, 10]),
+        speculative_tokens=generator.choice([0, 3]),
+        prefix_cache=generator.random() < 0.8,
+    )
+    scheduler = Scheduler(ListEngine(settings))
+    stem = generator.choices(range(3), k=20)
+    live, finished = [], 0
+    for step in range(5000):
+        while step < 60 and generator.random() < 0.4:
+            prompt = stem[: generator.randint(1, 17)] + generator.choices(
+                range(3), k=generator.choice([0, 0, 3])
+            )
+            sampling = Sampling(
+                max_new_tokens=generator.randint(0, 20), prompt_logprobs=generator.random() < 0.1
+            )
+            live.append(Generation(prompt, len(prompt), sampling))
+            scheduler.submit(live[-1])
+        oldest = live[0] if live else None
+        scheduler.dispatch()
+        if live and generator.random() < 0.03:
+            scheduler.cancel(live.pop(generator.randrange(len(live))))
+        advanced = scheduler.collect()
+        assert oldest in advanced or oldest not in live
+        check_pages(scheduler)
+        for item in (item for item in advanced if item.finish_reason and item in live):
+            expected = item.tokens[: item.prompt_length]
+            for _ in range(item.sampling.max_new_tokens):
+                expected.append(next_token(expected))
+            assert item.tokens == expected
+            live.remove(item)
+            finished += 1
+        if step >= 60 and not live:
+            break
+    assert finished and not live and not scheduler.load
+    assert scheduler.pool.available == settings.num_pages and not scheduler.state
+
+
+def test_nine_tenths_of_the_pages_held_hold_real_tokens():
+    generator = random.Random(0)
+    engine = ListEngine(EngineSettings(decode_slots=16, num_pages=400))
+    engine.context = 512
+    scheduler = Scheduler(engine)
+    for _ in range(60):
+        prompt = generator.choices(range(3), k=generator.randint(10, 200))
+        scheduler.submit(
+            Generation(prompt, len(prompt), Sampling(max_new_tokens=generator.randint(5, 100)))
+        )
+    while scheduler.load:
+        scheduler.dispatch()
+        assert len(scheduler.running) == 16 or not scheduler.waiting
+        scheduler.collect()
+    assert scheduler.statistics.held_tokens / scheduler.statistics.held_room >= 0.9

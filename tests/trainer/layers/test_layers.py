@@ -1,0 +1,99 @@
+"""Each hand-written forward or backward pass, against JAX's, Flax's or Optax's own."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from meshloop.trainer.layers import attention, cross_entropy
+from meshloop.trainer.layers.linear import project
+from meshloop.trainer.layers.norm import Norm
+from meshloop.trainer.layers.quantized import Int8Matrix
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+
+
+def assert_same_with_gradients(ours, theirs, *arguments, tolerance=2e-5):
+    def with_gradients(function):
+        def run(*arguments):
+            value, pull_back = jax.vjp(function, *arguments)
+            return value, pull_back(jnp.cos(jnp.arange(value.size)).reshape(value.shape))
+
+        return jax.tree.leaves(jax.jit(run)(*arguments))
+
+    for a, b in zip(with_gradients(ours), with_gradients(theirs), strict=True):
+        np.testing.assert_allclose(a, b, atol=tolerance * np.abs(b).max())
+
+
+@pytest.mark.parametrize(
+    ("length", "window", "packed"), [(7, None, False), (300, None, True), (300, 50, True)]
+)
+def test_blockwise_attention_equals_the_fused_kernels_interface(length, window, packed):
+    segments = np.sort(np.random.default_rng(0).integers(0, 4, (2, length))) if packed else None
+    assert_same_with_gradients(
+        lambda *qkv: attention.blockwise_attention(*qkv, segments, window, "float32"),
+        lambda *qkv: attention.fused_attention(*qkv, segments, window, "float32", "xla"),
+        normal(2, length, 4, 8),
+        normal(2, length, 2, 8, seed=1),
+        normal(2, length, 2, 8, seed=2),
+    )
+
+
+@pytest.mark.parametrize("chunk", [3, 4, 100])
+def test_chunked_cross_entropy_equals_optax(chunk, monkeypatch):
+    monkeypatch.setattr(cross_entropy, "_chunk_length", lambda *_: chunk)
+    targets = np.random.default_rng(0).integers(0, 50, (3, 11))
+    weights = np.abs(normal(3, 11)) * (normal(3, 11, seed=1) > 0) * [[1], [0], [1]]
+    weights = weights.astype(np.float32)
+    hidden, table = normal(3, 11, 8), normal(50, 8)
+
+    def plain(hidden, table):
+        return optax.softmax_cross_entropy_with_integer_labels(hidden @ table.T, targets)
+
+    def ours(hidden, table):
+        return cross_entropy.cross_entropy(hidden, table, targets, weights, "float32")
+
+    assert_same_with_gradients(
+        lambda *x: ours(*x).total, lambda *x: (plain(*x) * weights).sum(), hidden, table
+    )
+    targets[:, ::2] = (hidden @ table.T).argmax(-1)[:, ::2]
+    scores = jax.jit(ours)(hidden, table)
+    np.testing.assert_allclose(scores.losses, plain(hidden, table) * (weights > 0), atol=1e-5)
+    assert (scores.correct == (((hidden @ table.T).argmax(-1) == targets) & (weights > 0))).all()
+
+
+@pytest.mark.parametrize(
+    ("centered", "reference"),
+    [(True, nn.LayerNorm(1e-5, use_bias=False)), (False, nn.RMSNorm(1e-5))],
+)
+def test_norms_equal_flax(centered, reference):
+    assert_same_with_gradients(
+        lambda x, scale: Norm(centered, 1e-5).apply({"params": {"scale": scale}}, x),
+        lambda x, scale: reference.apply({"params": {"scale": scale}}, x),
+        normal(3, 5, 16) + 1,
+        normal(16),
+    )
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_bfloat16_products_accumulate_in_float32(rows):
+    x, matrix = (
+        normal(*shape).astype(jnp.bfloat16).astype(np.float32) for shape in [(rows, 512), (512, 8)]
+    )
+    np.testing.assert_allclose(project(x, matrix, "bfloat16"), x @ matrix, atol=1e-4)
+    assert_same_with_gradients(
+        lambda *a: project(*a, "bfloat16"), jnp.matmul, x, matrix, tolerance=1e-2
+    )
+
+
+@pytest.mark.parametrize("rows", [1, 100])
+def test_int8_weights_lose_nothing_to_an_outlier_activation(rows):
+    x, matrix = normal(rows, 64), normal(64, 16)
+    x[:, 0], matrix[0], matrix[:, 3] = 200, 0, 0
+    quantized = Int8Matrix.of(matrix, 0)
+    rounded = np.asarray(quantized.values * quantized.scale)
+    assert np.abs(rounded - matrix).max() <= np.abs(matrix).max() / 250
+    np.testing.assert_allclose(project(x, quantized, "float32"), x @ rounded, atol=0.06)
