@@ -1,5 +1,6 @@
 """TensorFlow Datasets without TensorFlow: `tfds:NAME@SPLIT`."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Iterator
@@ -37,17 +38,34 @@ class Split:
         return readers.numbered(self._spec, map(_plain, self._examples()), columns)
 
     def _examples(self) -> Iterator[Any]:
+        """The token cache needs only one pass in order, which every file format allows. TFDS's
+        own data source refuses TFRecord and ignores the slices of a Parquet split."""
         info = self._builder.info
-        if info.file_format is not None and info.file_format.value != "tfrecord":
-            yield from self._builder.as_data_source(split=self._split)
-            return
-        # TFRecord has no random access, but one pass in order is all that the token cache needs.
-        from grain.experimental import TFRecordIterDataset
-
+        file_format = info.file_format.value if info.file_format else "tfrecord"
         for shard in self._shards:
             stop = None if shard.take < 0 else shard.skip + shard.take
-            for record in itertools.islice(TFRecordIterDataset(shard.filename), shard.skip, stop):
+            for record in itertools.islice(_records(file_format, shard.filename), shard.skip, stop):
                 yield info.features.deserialize_example_np(record)
+
+
+def _records(file_format: str, path: str) -> Iterator[bytes]:
+    if file_format == "tfrecord":
+        from grain.experimental import TFRecordIterDataset
+
+        yield from TFRecordIterDataset(path)
+    elif file_format == "array_record":
+        from array_record.python.array_record_module import ArrayRecordReader
+
+        with contextlib.closing(ArrayRecordReader(path)) as reader:
+            yield from (reader.read() for _ in range(reader.num_records()))
+    elif file_format == "parquet":
+        import pyarrow.parquet
+
+        with files.resolve(path).open("rb") as file:
+            for batch in pyarrow.parquet.ParquetFile(file).iter_batches(256):
+                yield from batch.column(0).to_pylist()
+    else:
+        raise UserError(f"{path} is in {file_format}. Prepare it as array_record or parquet.")
 
 
 def _builder(name: str, data_dir: str | None, download: bool) -> Any:

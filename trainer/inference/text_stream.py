@@ -21,15 +21,22 @@ class TextStream:
         self._held = ""
         self.stopped = False
         self._restart(prompt)
+        self._unfinished = 0
         if not prompt_is_text:
-            self._told = len(tokenizer.decode(self._window).rstrip(_INCOMPLETE))
+            texts = (tokenizer.decode(self._window[: -cut or None]) for cut in range(4))
+            told = next((len(t) for t in texts if not t.endswith(_INCOMPLETE)), self._told)
+            self._told, self._unfinished = told, self._told - told
 
     def add(self, token: int) -> str:
         """The text that is now safe to show. `stopped` tells whether a stop string has appeared."""
         self._window.append(token)
         decoded = self._tokenizer.decode(self._window)
         complete = decoded.rstrip(_INCOMPLETE)
-        self._held += complete[self._told :]
+        news = complete[self._told :]
+        if news:  # If the prompt's last character was never completed, it is still not output.
+            news = news[: self._unfinished].lstrip(_INCOMPLETE) + news[self._unfinished :]
+            self._unfinished = 0
+        self._held += news
         self._told = max(self._told, len(complete))
         if complete == decoded:
             self._restart(self._window)
@@ -55,9 +62,11 @@ class TextStream:
 
     def _restart(self, tokens: Sequence[int]) -> None:
         """Keeps a few tokens, from the start of a character: spacing can depend on them."""
-        for size in range(_CONTEXT_TOKENS, 3 * _CONTEXT_TOKENS):
-            self._window = list(tokens[-size:])
-            text = self._tokenizer.decode(self._window)
-            if text and not text.startswith(_INCOMPLETE):
-                break
-        self._told = len(text)
+        windows = (list(tokens[-size:]) for size in range(_CONTEXT_TOKENS, 3 * _CONTEXT_TOKENS))
+        self._window = next(filter(self._starts_whole, windows), list(tokens[-_CONTEXT_TOKENS:]))
+        self._told = len(self._tokenizer.decode(self._window))
+
+    def _starts_whole(self, window: list[int]) -> bool:
+        # Some tokenizers garble a whole run of bytes whose last character is incomplete.
+        texts = (self._tokenizer.decode(window[: -cut or None]) for cut in range(4))
+        return any(text and not text.startswith(_INCOMPLETE) for text in texts)

@@ -89,6 +89,8 @@ def test_seeded_samples_do_not_depend_on_slots_neighbours_prefixes_preemption_or
 
     starved = generator_for(num_pages=10, speculative_tokens=1, decode_slots=4)
     assert tokens_of(generate(starved, **settings)) == expected
+    long = {"prompts": [[1], [2], [3], [4]], **settings, "max_new_tokens": 90}
+    assert tokens_of(generate(starved, **long)) == tokens_of(generate(roomy, **long))
     statistics = starved.schedulers[0].statistics
     assert statistics.preemptions and statistics.guesses_accepted
 

@@ -20,6 +20,10 @@ def test_a_stop_string_never_leaks_and_a_near_miss_is_flushed():
     assert "".join(pieces(BYTES, b"EN", b"Dx", ["END"])) == "Dx"
 
 
+def test_a_broken_end_of_the_prompt_is_not_echoed():
+    assert "".join(pieces(BYTES, b"hello\xf0\xff", b"ok", prompt_is_text=False)) == "ok"
+
+
 def test_a_character_split_across_tokens_or_the_prompts_end_comes_whole():
     smile = "😀".encode()
     assert pieces(BYTES, b"p", smile) == ["", "", "", "😀", ""]
