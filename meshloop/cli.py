@@ -1,6 +1,7 @@
 """The command line: from flags to a mode, and from its outcome to an exit status."""
 
 import contextlib
+import errno
 import inspect
 import os
 import sys
@@ -13,6 +14,7 @@ from .trainer.core import values
 from .trainer.core.errors import RunError
 from .trainer.core.runtime import make_runtime
 
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 _HELP = {"-h", "-help", "--help", "--helpfull", "--helpshort"}
 
 
@@ -35,8 +37,11 @@ def run(arguments: list[str]) -> int:
     except KeyboardInterrupt:
         print("meshloop: interrupted.", file=sys.stderr)
         return 1
-    except Exception:
-        traceback.print_exc()
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
+            print(f"meshloop: {error}", file=sys.stderr)
+        else:
+            traceback.print_exc()
         return 1
     return 0
 

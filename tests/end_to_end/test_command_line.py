@@ -5,6 +5,7 @@ import re
 import resource
 import signal
 import socket
+import termios
 
 import pytest
 from support import (
@@ -130,9 +131,9 @@ def test_killed_and_signalled_runs_end_as_the_unbroken_one():
 
 def test_a_failed_final_save_fails_the_run_and_loses_nothing():
     def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
 
-    run("--model=Tiny", "--fdl.num_train_steps=2")
+    run("--model=Tiny", "--fdl.num_train_steps=2", "--fdl.mlp_dim=1024")
     arguments = ("--model=Tiny", "--fdl.num_train_steps=3")
     output = run(*arguments, "--runtime.compile_cache=false", status=1, preexec_fn=limit_file_size)
     assert "Saving step 3 failed" in output and "Done" not in output
@@ -161,6 +162,7 @@ def test_followers_take_every_step_and_a_second_trainer_is_refused(mesh):
 
 def test_a_terminal_gets_a_progress_bar():
     reader, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 120))
     trainer = start(*LONG, "--multi_host_checkpointing", stdout=terminal, stderr=terminal)
     os.close(terminal)
     screen = b""
