@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import importlib.util
+import os
 import platform
 
 from ml_collections import ConfigDict
@@ -14,13 +16,16 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def tune_allocator() -> None:
-    """Makes glibc keep freed memory. XLA on the CPU asks for its scratch memory at every step,
-    and otherwise pays a page fault for each 4 kB of it, every time."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
-        mallopt(_M_ARENA_MAX, 1)
+    """Makes glibc keep freed memory. XLA on the CPU asks for its scratch memory at
+    every step, and otherwise pays a page fault for each 4 kB of it, every time."""
+    has_plugin = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+    may_accelerate = has_plugin and os.environ.get("JAX_PLATFORMS") != "cpu"
+    if may_accelerate or platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def use_compile_cache(runtime: ConfigDict) -> None:

@@ -56,7 +56,9 @@ class TextDataset(Dataset):
 
     def batches(self, start: int, rows: range) -> Iterator[Batch]:
         # A row of a single document needs no mask beyond the causal one, which is faster.
-        is_packed = any(len(t.corpus.examples) > 1 or not t.corpus.only_documents for t in self._tables)
+        is_packed = any(
+            len(t.corpus.examples) > 1 or not t.corpus.only_documents for t in self._tables
+        )
         for numbers, draws in self._row_numbers(start, rows):
             batch = self._tables[0].read(numbers[:0], draws[:0], self._length)
             batch = {

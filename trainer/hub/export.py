@@ -35,11 +35,11 @@ def write_model(
         if name in weights:
             return np.asarray(weights[name])
         module = name.removesuffix(".bias")  # A bias that the family has and the model lacks.
-        return np.zeros(weights.get(f"{module}.kernel", weights.get(f"{module}.scale")).shape[-1])  # type: ignore[union-attr]
+        return np.zeros(weights.get(f"{module}.kernel", weights.get(f"{module}.scale")).shape[0])  # type: ignore[union-attr]
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
         for tensor in family.tensors(family.read_config(hub_config)):
-            joined = np.concatenate([ours(name) for name in tensor.weights], axis=-1)
+            joined = np.concatenate([ours(name) for name in tensor.weights])
             yield (
                 tensor.name,
                 np.ascontiguousarray(joined.T if tensor.transposed else joined, dtype),
@@ -97,17 +97,13 @@ def _adapter_tensors(
         adapted = [module for module in modules if f"{module}.lora_a" in weights]
         if not adapted:
             continue
-        down = np.concatenate([weights[f"{module}.lora_a"] for module in adapted], axis=1)
-        ups = [np.asarray(weights[f"{module}.lora_b"]) for module in adapted]
-        up = np.block(
-            [[own * (a == b) for b in modules] for a, own in zip(adapted, ups, strict=True)]
-        )
+        down = np.concatenate([weights[f"{module}.lora_a"] for module in adapted])
+        ups = {module: np.asarray(weights[f"{module}.lora_b"]) for module in adapted}
+        up = np.block([[ups[module] * (module == row) for module in adapted] for row in modules])
         theirs = tensor.name.removesuffix(".weight")
         for part, matrix in (("A", down), ("B", up)):
-            tensors[f"base_model.model.{theirs}.lora_{part}.weight"] = np.ascontiguousarray(
-                matrix.T
-            )
-        ranks[".".join(theirs.split(".")[-2:])] = len(up)
+            tensors[f"base_model.model.{theirs}.lora_{part}.weight"] = np.ascontiguousarray(matrix)
+        ranks[".".join(theirs.split(".")[-2:])] = len(down)
     if not tensors:
         raise UserError("--export_adapter needs a checkpoint that was trained with lora_rank.")
     return tensors, ranks

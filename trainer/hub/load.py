@@ -66,8 +66,8 @@ class HubWeights:
             if names:
                 raise UserError(f"{self.name} {fault} tensors ({len(names)}): {sorted(names)[:5]}.")
         for tensor in tensors:
-            *rest, width = wanted[tensor.weights[0]].shape
-            shape = [*rest, width * len(tensor.weights)][:: -1 if tensor.transposed else 1]
+            height, *rest = wanted[tensor.weights[0]].shape
+            shape = [height * len(tensor.weights), *rest][:: -1 if tensor.transposed else 1]
             found = stored[tensor.name]
             if found.get_shape() != shape or found.get_dtype() not in _FLOATS:
                 raise UserError(
@@ -81,8 +81,8 @@ def _read(tensor: Tensor, stored: Any, wanted: Mapping[str, Any]) -> dict[str, j
         def read_shard(index: Any) -> np.ndarray:
             spans = [range(size)[part] for part, size in zip(index, target.shape, strict=True)]
             slices = [slice(span.start, span.stop) for span in spans]
-            shift = place * target.shape[-1]
-            slices[-1] = slice(spans[-1].start + shift, spans[-1].stop + shift)
+            shift = place * target.shape[0]
+            slices[0] = slice(spans[0].start + shift, spans[0].stop + shift)
             piece = stored[tuple(slices[::-1])].T if tensor.transposed else stored[tuple(slices)]
             return np.ascontiguousarray(piece, target.dtype)
 

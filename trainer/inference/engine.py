@@ -20,7 +20,7 @@ from .programs import Pool, outer_params, programs_for
 from .sampling import Sampled, Slot, make_slot
 from .settings import EngineSettings, Sampling
 
-_FIRST_CPU_POOL_BYTES = 2**28
+_FIRST_CPU_POOL_BYTES = 2**29
 _CALIBRATION_HEADROOM = 1.25
 _CALIBRATION_WINDOW = 512
 
@@ -80,11 +80,11 @@ class Engine:
         # Rows come in a few sizes, which bounds the number of compiled programs.
         on_cpu = hardware.on_cpu()
         self._chunk = 16 if on_cpu else 128
-        self._prefill_sizes = (1, 2, 4, 8, 16, 32) if on_cpu else (1, 4, 16)
+        self._prefill_sizes = (1, 2, 4, 8, 16) if on_cpu else (1, 4, 16)
         self._pages_in_block = max(1, min(64 if on_cpu else 512, self.context) // self.page_size)
         self._blocks = -(-self.context // (self._pages_in_block * self.page_size))
         most = self.num_slots * (1 + settings.speculative_tokens)
-        sizes = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96] if on_cpu else [8, 32]
+        sizes = [1, 4, 8, 16, 24, 32, 48, 64, 96] if on_cpu else [8, 32]
         self._generate_sizes = [n for n in sizes + [2**k for k in range(7, 17)] if n < most] + [
             most
         ]
@@ -169,11 +169,13 @@ class Engine:
         x, pools = self._programs.forward(
             self.params, self._with_room(state.pools, spans), tokens, placement
         )
-        slot_of_row = np.full(size, self.num_slots, np.int32)
-        slot_of_row[: len(spans)] = [span.slot for span in spans]
-        logits = self._programs.logits(outer_params(self.params), x)
+        most = self._generate_sizes[-1]
+        rows = [(span.tokens[0], span.slot, span.start) for span in spans]
+        padding = [(0, self.num_slots, 0)] * ((min(most, 8) if size <= 8 else most) - len(rows))
+        last_tokens, slot_of_row, positions = np.array(rows + padding, np.int32).T
+        logits = self._programs.logits(outer_params(self.params), x, positions)
         slots, sampled = self._programs.sample(
-            state.slots, logits, tokens, slot_of_row, placement.starts
+            state.slots, logits, last_tokens, slot_of_row, positions
         )
         return DecodeState(pools, slots), sampled
 

@@ -38,7 +38,7 @@ class Programs:
         self.forward: Any = self._forward
         if fuse_layers:
             self.forward = self._compile(self._forward, (self.whole, pools), "pools")
-        self.logits = self._compile(self._logits, self.whole)
+        self.logits = self._compile(self._last_logits, self.whole)
         self.score = self._compile(self._score, self.whole)
         self.sample = self._compile(self._sample, self.whole, "slots")
         self.insert = self._compile(self._insert, self.whole, "slots")
@@ -84,6 +84,10 @@ class Programs:
             {"params": params}, x, method=lambda m, x: m.logits(m.normalize(x))
         )
 
+    def _last_logits(self, params: Tree, x: jax.Array, positions: jax.Array) -> jax.Array:
+        """Padded to the rows that sampling takes: it compiles slowly, so it comes in fewer sizes."""
+        return jnp.pad(self._logits(params, x[:, 0]), ((0, len(positions) - len(x)), (0, 0)))
+
     def _score(self, params: Tree, x: jax.Array, targets: jax.Array) -> jax.Array:
         logits = self._logits(params, x)
         return jnp.take_along_axis(logits, targets[..., None], -1)[..., 0] - jax.nn.logsumexp(
@@ -98,9 +102,9 @@ class Programs:
         slot_of_row: jax.Array,
         positions: jax.Array,
     ) -> tuple[Slot, Sampled]:
-        history = slots.history.at[slot_of_row, positions].set(tokens[:, 0], mode="drop")
+        history = slots.history.at[slot_of_row, positions].set(tokens, mode="drop")
         slots = slots._replace(history=history)
-        return slots, sample(logits[:, 0], slots, slot_of_row, positions)
+        return slots, sample(logits, slots, slot_of_row, positions)
 
     def _insert(self, slots: Slot, index: jax.Array, slot: Slot) -> Slot:
         return jax.tree.map(lambda rows, row: rows.at[index].set(row), slots, slot)
@@ -126,10 +130,7 @@ class Programs:
         weights = lora.merged(trees.flatten(params), self._model.config.lora_scale)
         for name, array in weights.items():
             if name.endswith(("kernel", "embedding")):
-                input_axis = int(name.endswith("embedding"))
-                weights[name] = (
-                    Int8Matrix.of(array, input_axis) if dtype == "int8" else array.astype(dtype)
-                )
+                weights[name] = Int8Matrix.of(array) if dtype == "int8" else array.astype(dtype)
         return trees.nest(weights)
 
 

@@ -64,7 +64,8 @@ def make_slot(
 
 
 def sample(logits: jax.Array, slots: Slot, slot_of_row: jax.Array, positions: jax.Array) -> Sampled:
-    """Chooses the token after `positions` for each row of `logits`."""
+    """Chooses the token after `positions` for each row of `logits`. Rows of padding come last,
+    and name a slot beyond the last."""
     numbers, counts = slots.numbers[slot_of_row], slots.counts[slot_of_row]
     random = numbers[:, 0] > 0
     needs = _Needs(
@@ -79,7 +80,15 @@ def sample(logits: jax.Array, slots: Slot, slot_of_row: jax.Array, positions: ja
         return _sample_row(needs, logits, jax.tree.map(lambda x: x[slot], slots), position)
 
     if hardware.on_cpu():  # A row fits in the cache, and pays only for its own settings.
-        return jax.lax.map(lambda row: one_row(*row), (needs, logits, slot_of_row, positions))
+        rows = needs, logits, slot_of_row, positions
+
+        def add_row(index: jax.Array, sampled: Sampled) -> Sampled:
+            row = one_row(*jax.tree.map(lambda x: x[index], rows))
+            return jax.tree.map(lambda whole, part: whole.at[index].set(part), sampled, row)
+
+        column, top = jnp.zeros(len(logits)), jnp.zeros((len(logits), _top_count(logits)))
+        empty = Sampled(column.astype(jnp.int32), column, top.astype(jnp.int32), top)
+        return jax.lax.fori_loop(0, (slot_of_row < len(slots.key)).sum(), add_row, empty)
     shared = jax.tree.map(jnp.any, needs)
     return jax.vmap(one_row, (None, 0, 0, 0))(shared, logits, slot_of_row, positions)
 
@@ -105,7 +114,7 @@ def _sample_row(needs: _Needs, logits: jax.Array, slot: Slot, position: jax.Arra
     )
     token = jnp.where(slot.numbers[0] > 0, token, likeliest)
 
-    count = min(MAX_TOP_LOGPROBS, len(logits))
+    count = _top_count(logits)
     top_logits, top_tokens = jax.lax.cond(
         needs.top_logprobs,
         lambda: tuple(jax.lax.top_k(allowed, count)),
@@ -113,6 +122,10 @@ def _sample_row(needs: _Needs, logits: jax.Array, slot: Slot, position: jax.Arra
     )
     norm = jax.nn.logsumexp(logits)
     return Sampled(token, logits[token] - norm, top_tokens, top_logits - norm)
+
+
+def _top_count(logits: jax.Array) -> int:
+    return min(MAX_TOP_LOGPROBS, logits.shape[-1])
 
 
 def _penalize(scores: jax.Array, slot: Slot, position: jax.Array) -> jax.Array:

@@ -72,20 +72,18 @@ def _sweep(
     """Also computes the `wanted` gradients, of `hidden` and `table`, while the logits are there."""
     narrow = table.astype(dtype)
 
-    def add_chunk(index: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+    def add_chunk(start: Any, size: int, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         losses, correct, d_hidden, d_table = carry
         x, target, weight = (
-            jax.lax.dynamic_slice_in_dim(array, index * chunk, chunk, axis=1).reshape(
-                -1, *array.shape[2:]
-            )
+            jax.lax.dynamic_slice_in_dim(array, start, size, axis=1).reshape(-1, *array.shape[2:])
             for array in (hidden, targets, weights)
         )
 
         def put(whole: jax.Array, part: jax.Array) -> jax.Array:
-            part = part.reshape(len(whole), chunk, *whole.shape[2:])
-            return jax.lax.dynamic_update_slice_in_dim(whole, part, index * chunk, axis=1)
+            part = part.reshape(len(whole), size, *whole.shape[2:])
+            return jax.lax.dynamic_update_slice_in_dim(whole, part, start, axis=1)
 
-        logits = project(x, narrow, dtype, transposed=True)
+        logits = project(x, narrow, dtype)
         best = logits.max(-1)
         chosen = jnp.take_along_axis(logits, target[:, None], axis=1)[:, 0]
         exponentials = jnp.exp(logits - best[:, None])
@@ -95,7 +93,7 @@ def _sweep(
         is_target = jnp.arange(len(table)) == target[:, None]
         d_logits = exponentials * (weight / norm)[:, None] - is_target * weight[:, None]
         if wanted[0]:
-            d_hidden = put(d_hidden, project(d_logits, narrow, dtype))
+            d_hidden = put(d_hidden, product("nv,vd->nd", d_logits, narrow, dtype))
         if wanted[1]:
             d_table += product("nv,nd->vd", d_logits, x, dtype)
         return losses, correct, d_hidden, d_table
@@ -106,10 +104,19 @@ def _sweep(
         jnp.zeros(hidden.shape) if wanted[0] else None,
         jnp.zeros(table.shape) if wanted[1] else None,
     )
+
+    def add_chunks(first: Any, size: int, count: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        return jax.lax.fori_loop(0, count, lambda n, c: add_chunk(first + n * size, size, c), carry)
+
+    needed, small = (weights != 0).sum(1).max(), max(1, chunk // 8)
     if chunk == targets.shape[1]:
-        carry = add_chunk(0, carry)
+        carry = add_chunk(0, chunk, carry)
+    elif wanted[1]:  # Each chunk adds to the whole of the table's gradient, so none is small.
+        carry = add_chunks(0, chunk, -(-needed // chunk), carry)
     else:
-        carry = jax.lax.fori_loop(0, -(-(weights != 0).sum(1).max() // chunk), add_chunk, carry)
+        whole = (needed + chunk // 4) // chunk
+        carry = add_chunks(0, chunk, whole, carry)
+        carry = add_chunks(whole * chunk, small, -((whole * chunk - needed) // small), carry)
     losses, correct, d_hidden, d_table = carry
     return Scores((losses * weights).sum(), losses, correct), (d_hidden, d_table)
 

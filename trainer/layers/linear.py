@@ -9,19 +9,21 @@ from .products import product
 from .quantized import Int8Matrix
 
 Matrix = jax.Array | Int8Matrix
+_FEW_ROWS = 128
 
 
-def project(x: jax.Array, matrix: Matrix, dtype: str, transposed: bool = False) -> jax.Array:
-    """`x @ matrix` over the last axis of `x`; `transposed` takes a matrix stored [out, in]."""
+def project(x: jax.Array, matrix: Matrix, dtype: str) -> jax.Array:
+    """Maps the last axis of `x` through a matrix stored [out, in]."""
     rows = x.reshape(-1, x.shape[-1])
-    spec = "ni,oi->no" if transposed else "ni,io->no"
+    few = hardware.on_cpu() and len(rows) <= _FEW_ROWS
     if isinstance(matrix, Int8Matrix):
-        y = matrix.multiply(spec, rows, dtype)
-    elif len(rows) == 1 and dtype != "float32" and hardware.on_cpu():
-        # XLA's fast bfloat16 kernels for the CPU need two rows.
-        y = product(spec, jnp.pad(rows, ((0, 1), (0, 0))), matrix, dtype)[:1]
+        y = matrix.multiply(rows, dtype)
+    elif few and dtype == "float32":
+        y = product("oi,ni->no", matrix, rows, dtype)
+    elif few and len(rows) == 1:  # XLA's fast bfloat16 kernels need two rows.
+        y = product("ni,oi->no", jnp.pad(rows, ((0, 1), (0, 0))), matrix, dtype)[:1]
     else:
-        y = product(spec, rows, matrix, dtype)
+        y = product("ni,oi->no", rows, matrix, dtype)
     return y.reshape(*x.shape[:-1], -1)
 
 
@@ -39,11 +41,11 @@ class Linear(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         inputs, outputs = self.axes
         width, rank = x.shape[-1], self.lora_rank
-        kernel = weight(self, "kernel", (width, self.features), self.axes, self.init_std)
+        kernel = weight(self, "kernel", (self.features, width), (outputs, inputs), self.init_std)
         y = project(x, kernel, self.dtype)
         if rank:
-            down = weight(self, "lora_a", (width, rank), (inputs, None), (3 * width) ** -0.5)
-            up = weight(self, "lora_b", (rank, self.features), (None, outputs))
+            down = weight(self, "lora_a", (rank, width), (None, inputs), (3 * width) ** -0.5)
+            up = weight(self, "lora_b", (self.features, rank), (outputs, None))
             y += project(project(x, down, self.dtype) * self.lora_scale, up, self.dtype)
         if self.use_bias:
             y += weight(self, "bias", (self.features,), (outputs,))

@@ -143,7 +143,7 @@ def _attend(
         visible = key_positions <= positions[..., None]
         if window:
             visible &= key_positions > positions[..., None] - window
-        scores = product("hrqd,hrkd->hrqk", query, keys.read(table[:, index]), dtype)
+        scores = product("hrkd,hrqd->hrqk", keys.read(table[:, index]), query, dtype)
         scores = jnp.where(visible, scores, -1e30)
         new_best = jnp.maximum(best, scores.max(-1, keepdims=True))
         weights, fade = jnp.exp(scores - new_best), jnp.exp(best - new_best)

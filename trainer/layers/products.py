@@ -9,23 +9,42 @@ from ..core import hardware
 
 
 def product(spec: str, left: jax.Array, right: jax.Array, dtype: str) -> jax.Array:
-    """A two-operand `einsum` with a float32 result."""
+    """A two-operand `einsum` with a float32 result.
+
+    On the CPU, `right` is repacked before each product and `left` is read in place. A large
+    operand with little work for each element therefore belongs on the left.
+    """
     return _product(spec, dtype, (left.dtype, right.dtype), left, right)
 
 
 def _multiply(spec: str, left: jax.Array, right: jax.Array) -> jax.Array:
-    precision = None
     if hardware.on_cpu():
-        # XLA's fast kernels need the left operand's summed axis last. The barrier keeps XLA from
-        # folding the transposition back into the product.
-        axes, rest = spec.split(",")
-        wanted = "".join(sorted(axes, key=lambda axis: axis not in rest.partition(">")[2]))
-        if wanted != axes:
-            left = jax.lax.optimization_barrier(jnp.einsum(f"{axes}->{wanted}", left))
-            spec = f"{wanted},{rest}"
-    elif left.dtype == jnp.float32:
-        precision = "highest"  # Accelerators would otherwise round the operands to fewer bits.
+        return _multiply_on_cpu(spec, left, right)
+    # Accelerators would otherwise round float32 operands to fewer bits.
+    precision = "highest" if left.dtype == jnp.float32 else None
     return jnp.einsum(spec, left, right, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _multiply_on_cpu(spec: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    """XLA's fast kernels take only a left operand that has the result's rows, and its summed axis
+    last. A weight's gradient is not of that form, so its smaller operand is transposed."""
+    first, second, out = spec.replace("->", ",").split(",")
+    if first[-1] in out and right.size <= left.size:
+        first, second, left, right = second, first, right, left
+    rows_first = "".join(sorted(first, key=lambda axis: axis not in out))
+    made = rows_first[:-1] + "".join(axis for axis in out if axis not in first)
+    left = _rearranged(left, first, rows_first)
+    result = jnp.einsum(f"{rows_first},{second}->{made}", left, right, preferred_element_type="f4")
+    return _rearranged(result, made, out)
+
+
+def _rearranged(x: jax.Array, axes: str, wanted: str) -> jax.Array:
+    """The barriers keep XLA from folding the move into a product, or into slow scalar code."""
+    if axes == wanted:
+        return x
+    return jax.lax.optimization_barrier(
+        jnp.einsum(f"{axes}->{wanted}", jax.lax.optimization_barrier(x))
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))

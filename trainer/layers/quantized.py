@@ -24,13 +24,14 @@ def quantize(x: jax.Array, scale: jax.Array) -> jax.Array:
 
 class Int8Matrix(struct.PyTreeNode):
     values: jax.Array
+    """[out, in]."""
     scale: jax.Array
     """One for each output channel."""
 
     @classmethod
-    def of(cls, matrix: jax.Array, input_axis: int) -> Self:
-        scale = scale_for(jnp.abs(matrix).max(input_axis, keepdims=True))
-        return cls(quantize(matrix, scale), scale.squeeze(input_axis))
+    def of(cls, matrix: jax.Array) -> Self:
+        scale = scale_for(jnp.abs(matrix).max(1))
+        return cls(quantize(matrix, scale[:, None]), scale)
 
     def __getitem__(self, rows: jax.Array) -> jax.Array:
         return self.values[rows] * self.scale[rows][..., None]
@@ -39,14 +40,14 @@ class Int8Matrix(struct.PyTreeNode):
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
 
-    def multiply(self, spec: str, rows: jax.Array, dtype: str) -> jax.Array:
+    def multiply(self, rows: jax.Array, dtype: str) -> jax.Array:
         if not hardware.on_cpu() or len(rows) > _MOST_ROWS_FOR_INTEGER_PRODUCT:
-            return product(spec, rows, self.values.astype(dtype), dtype) * self.scale
+            return product("ni,oi->no", rows, self.values.astype(dtype), dtype) * self.scale
         # With few rows, widening the matrix would cost more than the product. Each activation
         # goes in as two int8 rows, a value and its remainder: one row alone is too coarse.
         step = scale_for(jnp.abs(rows).max(-1, keepdims=True))
         fine_step = step / (2 * _LEVELS)
         coarse = quantize(rows, step)
         both = jnp.concatenate([coarse, quantize(rows - coarse * step, fine_step)])
-        sums = jnp.einsum(spec, both, self.values, preferred_element_type=jnp.int32)
+        sums = jnp.einsum("ni,oi->no", both, self.values, preferred_element_type=jnp.int32)
         return (sums[: len(rows)] * step + sums[len(rows) :] * fine_step) * self.scale

@@ -82,7 +82,7 @@ class Decoder(nn.Module):
         return self.final_norm(x)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        return project(hidden, self.output_table, self.config.dtype, transposed=True)
+        return project(hidden, self.output_table, self.config.dtype)
 
     def compute_predictions(self, batch: Batch) -> jax.Array:
         """Hidden states, not logits: the loss never holds the logits of a whole batch."""
@@ -147,4 +147,5 @@ class Decoder(nn.Module):
     def _scans(self) -> bool:
         if self.config.scan_layers is not None:
             return self.config.scan_layers
-        return self.config.architecture.num_layers > _MOST_UNROLLED_LAYERS
+        # On the CPU a scan copies each layer's weights, and compiles no sooner.
+        return self.config.architecture.num_layers > _MOST_UNROLLED_LAYERS and not hardware.on_cpu()

@@ -11,5 +11,5 @@ def merged(weights: dict[str, Any], scale: float) -> dict[str, Any]:
     result = dict(weights)
     for module in [name.removesuffix(".lora_a") for name in weights if name.endswith(".lora_a")]:
         down, up = result.pop(f"{module}.lora_a"), result.pop(f"{module}.lora_b")
-        result[f"{module}.kernel"] += scale * jnp.matmul(down, up, precision="highest")
+        result[f"{module}.kernel"] += scale * jnp.matmul(up, down, precision="highest")
     return result

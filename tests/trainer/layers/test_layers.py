@@ -59,6 +59,9 @@ def test_chunked_cross_entropy_equals_optax(chunk, monkeypatch):
     assert_same_with_gradients(
         lambda *x: ours(*x).total, lambda *x: (plain(*x) * weights).sum(), hidden, table
     )
+    assert_same_with_gradients(
+        lambda x: ours(x, table).total, lambda x: (plain(x, table) * weights).sum(), hidden
+    )
     targets[:, ::2] = (hidden @ table.T).argmax(-1)[:, ::2]
     scores = jax.jit(ours)(hidden, table)
     np.testing.assert_allclose(scores.losses, plain(hidden, table) * (weights > 0), atol=1e-5)
@@ -81,19 +84,19 @@ def test_norms_equal_flax(centered, reference):
 @pytest.mark.parametrize("rows", [1, 9])
 def test_bfloat16_products_accumulate_in_float32(rows):
     x, matrix = (
-        normal(*shape).astype(jnp.bfloat16).astype(np.float32) for shape in [(rows, 512), (512, 8)]
+        normal(*shape).astype(jnp.bfloat16).astype(np.float32) for shape in [(rows, 512), (8, 512)]
     )
-    np.testing.assert_allclose(project(x, matrix, "bfloat16"), x @ matrix, atol=1e-4)
+    np.testing.assert_allclose(project(x, matrix, "bfloat16"), x @ matrix.T, atol=1e-4)
     assert_same_with_gradients(
-        lambda *a: project(*a, "bfloat16"), jnp.matmul, x, matrix, tolerance=1e-2
+        lambda *a: project(*a, "bfloat16"), lambda x, m: x @ m.T, x, matrix, tolerance=1e-2
     )
 
 
 @pytest.mark.parametrize("rows", [1, 100])
 def test_int8_weights_lose_nothing_to_an_outlier_activation(rows):
-    x, matrix = normal(rows, 64), normal(64, 16)
-    x[:, 0], matrix[0], matrix[:, 3] = 200, 0, 0
-    quantized = Int8Matrix.of(matrix, 0)
-    rounded = np.asarray(quantized.values * quantized.scale)
+    x, matrix = normal(rows, 64), normal(16, 64)
+    x[:, 0], matrix[:, 0], matrix[3] = 200, 0, 0
+    quantized = Int8Matrix.of(matrix)
+    rounded = np.asarray(quantized.values * quantized.scale[:, None])
     assert np.abs(rounded - matrix).max() <= np.abs(matrix).max() / 250
-    np.testing.assert_allclose(project(x, quantized, "float32"), x @ rounded, atol=0.06)
+    np.testing.assert_allclose(project(x, quantized, "float32"), x @ rounded.T, atol=0.06)

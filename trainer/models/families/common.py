@@ -21,7 +21,7 @@ _ACTIVATIONS = {
 
 
 class Tensor(NamedTuple):
-    """A tensor in a Hugging Face file, and the weights of ours that lie side by side in it."""
+    """A tensor in a Hugging Face file, and the weights of ours that it stacks by output."""
 
     name: str
     weights: tuple[str, ...]

@@ -46,7 +46,8 @@ def _tensors(shape: Architecture) -> list[Tensor]:
     def add(theirs: str, ours: list[str], weight: str) -> None:
         for their_part, our_part in (("weight", weight), ("bias", "bias")):
             weights = tuple(f"{module}.{our_part}" for module in ours)
-            tensors.append(Tensor(f"transformer.{theirs}.{their_part}", weights))
+            name = f"transformer.{theirs}.{their_part}"
+            tensors.append(Tensor(name, weights, transposed=our_part == "kernel"))
 
     add("ln_f", ["final_norm"], "scale")
     for index in range(shape.num_layers):

@@ -139,7 +139,7 @@ def _tensors(shape: Architecture) -> list[Tensor]:
             Tensor(f"{theirs}.{a}.weight", (f"{ours}.{b}.scale",)) for a, b in norms.items()
         ]
         for a, b, group in _LINEARS:
-            tensors.append(Tensor(f"{theirs}.{a}.weight", (f"{ours}.{b}.kernel",), transposed=True))
+            tensors.append(Tensor(f"{theirs}.{a}.weight", (f"{ours}.{b}.kernel",)))
             if group in shape.biases:
                 tensors.append(Tensor(f"{theirs}.{a}.bias", (f"{ours}.{b}.bias",)))
     return tensors
