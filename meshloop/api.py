@@ -172,7 +172,8 @@ def _launch(
         startup.start_profiler(port)
     if given := [f"--{name}" for name in _FORMAT_FLAGS if flags.pop(name, False)]:
         console.say(
-            f"{' and '.join(given)}: no effect. There is one checkpoint format, which every process writes."
+            f"{' and '.join(given)}: no effect. "
+            "There is one checkpoint format, which every process writes."
         )
     job = Job(job_log_dir or os.path.join("runs", experiment.qualified_name()))
     return experiment, Launch(job=job, runtime=runtime, **{"started_at": time.time(), **flags})

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import inspect
 import os
 import sys
 import time
@@ -59,9 +58,8 @@ def _dispatch(arguments: list[str]) -> None:
         registry.load_module(module)
     if command.mode == "list":
         for name, model in registry.registered().items():
-            print(
-                f"{name:20} {inspect.cleandoc(model.__doc__ or ' ').partition(os.linesep)[0]}".rstrip()
-            )
+            summary = (model.__doc__ or "").strip().partition("\n")[0]
+            print(f"{name:20} {summary}".rstrip())
         return
 
     experiment = registry.get_model(given.pop("model"))()

@@ -113,7 +113,7 @@ def parse(arguments: Sequence[str]) -> Command:
         raise UserError(f"Unexpected argument '{positional[0]}'. Flags look like --mode=train.")
 
     given = {name: values[name].value for name in _FLAGS if values[name].value is not None}
-    mode = given.pop("mode", "train")
+    mode: Any = given.pop("mode", "train")
     if mode not in MODES:
         raise unknown("mode", mode, MODES, f"The modes are {', '.join(MODES)}.")
     given = {name: value for name, value in given.items() if value is not False}

@@ -63,7 +63,8 @@ class Bench:
                 for field in ("speed", "seconds", "peak_bytes")
             )
             print(
-                f"  {name}: {speed:,.0f} tokens/s, process {seconds:.1f} s, peak {peak / 1e6:,.0f} MB"
+                f"  {name}: {speed:,.0f} tokens/s, process {seconds:.1f} s, "
+                f"peak {peak / 1e6:,.0f} MB"
             )
         ratios = sorted(mine.speed / theirs.speed for mine, theirs in pairs)
         print(

@@ -174,7 +174,10 @@ def data(bench: Bench) -> None:
     sys.path.insert(0, str(ROOT))
     import fiddle as fdl
     from meshloop.configs import lm
+    from meshloop.trainer.backends.startup import tune_allocator
     from meshloop.trainer.core.runtime import make_runtime
+
+    tune_allocator()  # As the command line does.
 
     text = (bench.data_dir / "wikitext2_test.txt").read_text()
     lines = text.splitlines(keepends=True) * 12
@@ -204,7 +207,8 @@ def data(bench: Bench) -> None:
         )
         rate = tokens / (time.perf_counter() - start) / 1e6
         print(
-            f"  {suffix}: {ours:.1f} MB/s, bare tokenizer {theirs:.1f} MB/s, ratio {ours / theirs:.2f}; then {rate:.0f}M tokens/s from the cache",
+            f"  {suffix}: {ours:.1f} MB/s, bare tokenizer {theirs:.1f} MB/s, "
+            f"ratio {ours / theirs:.2f}; then {rate:.0f}M tokens/s from the cache",
             flush=True,
         )
 

@@ -72,7 +72,7 @@ class Backend(abc.ABC):
         return jax.tree.map(with_sharding, shapes, is_leaf=lambda x: isinstance(x, nn.Partitioned))
 
     def create(self, make: Callable[..., Tree], layout: Tree, given: Tree, seed: int) -> Tree:
-        """Runs `make(given, seed)` so that each device only ever holds its own part of the result."""
+        """Runs `make(given, seed)` so that each device only ever holds its part of the result."""
         compiled = jax.jit(make, out_shardings=shardings_of(layout), donate_argnums=0)
         return compiled(given, np.uint32(seed))
 

@@ -65,7 +65,7 @@ def on_leader(work: Callable[[], T], topic: str = "main") -> T:
     if jax.process_count() == 1:
         return work()
     try:
-        outcome = [work() if is_leader() else None, None]
+        outcome: list[Any] = [work() if is_leader() else None, None]
     except UserError as error:
         outcome = [None, str(error)]
     result, mistake = exchange(topic, outcome)[0]

@@ -103,7 +103,7 @@ def checksums(folder: epath.Path, names: Iterable[str]) -> dict[str, str]:
     def checksum(name: str) -> tuple[str, str]:
         try:
             with (folder / name).open("rb") as file:
-                return name, hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+                return name, hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
         except FileNotFoundError:
             return name, "missing"
 

@@ -21,7 +21,7 @@ class Checkpoint:
         self.step = self.manifest.step
 
     def verify(self, exchange: Exchange) -> None:
-        """Raises `Damaged` in every process if any file differs. The processes share the reading."""
+        """Raises `Damaged` in every process if any file differs. They share the reading."""
         expected = self.manifest.checksums
         share = sorted(expected)[jax.process_index() :: jax.process_count()]
         found = format.checksums(self.path, share)

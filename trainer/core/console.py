@@ -23,7 +23,7 @@ def say(text: str) -> None:
 
 
 def result(text: str) -> None:
-    """Prints to stdout. Generated text must not steer the terminal, so control codes are dropped."""
+    """Prints to stdout. Control codes are dropped, lest generated text steer the terminal."""
     if not _muted:
         plain = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
         encoding = sys.stdout.encoding or "utf-8"

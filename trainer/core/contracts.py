@@ -39,7 +39,7 @@ class Dataset(abc.ABC):
     is_training: bool = False
 
     def check(self) -> None:  # noqa: B027
-        """Quickly refuses what is plainly wrong, such as a missing file, without reading the data."""
+        """Refuses what is plainly wrong, such as a missing file, without reading the data."""
 
     def prepare(self, runtime: ConfigDict) -> str:
         """Checks and caches the data. Returns text that changes whenever the data does."""

@@ -78,7 +78,7 @@ class Knobs:
 
     @classmethod
     def knobs(cls) -> dict[str, Knob]:
-        return _collect(cls)
+        return _collect(cls)  # type: ignore[arg-type]
 
     def _knob(self, name: str) -> Knob:
         if name not in self.knobs():
@@ -101,7 +101,7 @@ def _collect(cls: type) -> dict[str, Knob]:
             extras = getattr(hint, "__metadata__", ())
             roles = frozenset(extra for extra in extras if isinstance(extra, Role))
             if name in knobs:
-                # A subclass that restates `int` only gives a new default, and the bounds still hold.
+                # A subclass that restates `int` only gives a new default: the bounds still hold.
                 first = knobs[name]
                 kind = hint if hint and typing.get_origin(hint) else first.kind
                 knobs[name] = Knob(kind, first.roles | roles, first.owner)

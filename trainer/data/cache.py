@@ -66,7 +66,7 @@ def content_digest(path: epath.Path, runtime: ConfigDict) -> str:
             return known
     try:
         with path.open("rb") as file:
-            digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+            digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error}") from None
     if memo:

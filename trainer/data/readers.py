@@ -139,7 +139,8 @@ def _find_header(path: epath.Path, top: list[str], columns: Columns) -> tuple[in
             return index + 1, delimiter, names
     if not "".join(top).strip():
         return len(top), ",", []
-    raise columns.missing(str(path), max((names for _, names in splits[:3]), key=len))
+    likeliest = max(splits[:3], key=lambda split: len(split[1]))
+    raise columns.missing(str(path), likeliest[1])
 
 
 def _parquet(path: epath.Path, columns: Columns) -> Iterator[Row]:

@@ -1,6 +1,5 @@
 """From the losses of single tokens to the scores of examples and of the whole set."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -46,10 +45,8 @@ class Scoreboard:
         first = 0
         for corpus, sums in zip(self._corpora, self._sums, strict=True):
             ids, rows = corpus.row_ids(), corpus.examples["row"]
-            for row, group in itertools.groupby(
-                range(len(rows)), lambda i, rows=rows: int(rows[i])
-            ):  # type: ignore[misc]
-                members = list(group)
+            for members in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(rows)) + 1):
+                row = int(rows[members[0]])
                 yield {
                     "id": ids.get(row, first + row),
                     **_record(corpus.examples[members], sums[members]),

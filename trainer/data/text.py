@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -94,7 +95,8 @@ class TextDataset(Dataset):
             fate = f"{too_long:,} truncated, {dropped:,} dropped with no token left to learn from"
             message = (
                 f"{self.source.knob}: {too_long + dropped:,} of {len(corpus.examples):,} examples "
-                f"exceed seq_len={self.seq_len}: {fate if self.is_training else 'scored in windows'}."
+                f"exceed seq_len={self.seq_len}: "
+                f"{fate if self.is_training else 'scored in windows'}."
             )
             if not table.count:
                 raise UserError(f"{message} Raise seq_len.")
@@ -102,7 +104,7 @@ class TextDataset(Dataset):
         return table
 
     def _row_numbers(self, start: int, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For each batch, the numbers of the given rows across all tables, and their epochs' draws."""
+        """For each batch, the given rows' numbers across all tables, and their epochs' draws."""
         order = self._shuffled() if self.is_training else None
         for first in itertools.count(start, self.batch_size):
             places = range(first + rows.start, first + rows.stop)
@@ -121,7 +123,7 @@ class TextDataset(Dataset):
         def endless(numbers: range, share: int) -> Any:
             def with_draw(place: int, number: int) -> tuple[int, int]:
                 epoch = place // len(numbers)
-                return number, hash((self.seed, share, epoch)) >> 8 & 0xFFFFFFFF
+                return number, zlib.crc32(f"{self.seed} {share} {epoch}".encode())
 
             rows = grain.MapDataset.range(numbers.start, numbers.stop)
             return rows.shuffle((self.seed + share) % 2**32).repeat().map_with_index(with_draw)

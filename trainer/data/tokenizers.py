@@ -1,4 +1,4 @@
-"""Text to token ids and back. Each tokenizer is rebuilt from a JSON `spec` that checkpoints store."""
+"""Text to token ids and back. Each tokenizer is built from a JSON `spec` that checkpoints store."""
 
 import abc
 import functools
@@ -156,7 +156,8 @@ class HubTokenizer(Tokenizer):
 
 
 def from_spec(spec: Spec) -> Tokenizer:
-    return {"byte": ByteTokenizer, "char": CharTokenizer, "hub": HubTokenizer}[spec["kind"]](spec)
+    kinds: dict[str, Any] = {"byte": ByteTokenizer, "char": CharTokenizer, "hub": HubTokenizer}
+    return kinds[spec["kind"]](spec)
 
 
 def char_spec(texts: Iterable[str]) -> Spec:

@@ -111,7 +111,8 @@ def _adapter_tensors(
 
 def _write_shards(folder: pathlib.Path, tensors: Iterator[tuple[str, np.ndarray]]) -> None:
     """Holds one shard at a time. Shards get their names once their number is known."""
-    shard_of, held, count, total = {}, {}, 0, 0
+    held: dict[str, np.ndarray] = {}
+    shard_of, count, total = {}, 0, 0
     for name, array in tensors:
         if held and sum(item.nbytes for item in held.values()) + array.nbytes > _SHARD_BYTES:
             _save(folder / str(count), held)

@@ -66,7 +66,8 @@ class Engine:
         self.context = settings.decode_context or self._shape.context
         if self.context > self._shape.context and not self._shape.rope:
             raise UserError(
-                f"decode_context ({self.context}) exceeds the model's {self._shape.context} positions."
+                f"decode_context ({self.context}) exceeds "
+                f"the model's {self._shape.context} positions."
             )
         self.vocab_size = real_vocab_size or self._shape.vocab_size
         self._mesh = mesh
@@ -222,7 +223,7 @@ class Engine:
         return _padded([span.tokens for span in spans], size, length), placement
 
     def _prefill_size(self, rows: int) -> int:
-        """On the CPU a padding row costs as much as a real one, so a second call is often cheaper."""
+        """On the CPU a padding row costs as much as a real one, so a second call may be cheaper."""
         sizes = self._prefill_sizes
         if hardware.on_cpu():
             return max(size for size in sizes if size <= rows + (rows > 1))
@@ -268,9 +269,8 @@ class Engine:
             for n, at in enumerate(starts)
         ]
         self.num_pages = each * len(spans)
-        state, _ = self.prefill(
-            DecodeState(self._new_pools(self.num_pages, "float32"), None), spans
-        )  # type: ignore[arg-type]
+        pools = self._new_pools(self.num_pages, "float32")
+        state, _ = self.prefill(DecodeState(pools, self._slot(_IDLE, (0, 0), (), 0)), spans)
         largest = jax.jit(
             lambda x: scale_for(abs(x).max((1, 2), keepdims=True) * _CALIBRATION_HEADROOM)
         )

@@ -34,7 +34,7 @@ class TextGenerator:
         """`rows` pairs each row with its number, on which its randomness depends unless it has a
         `seed`. A row that is refused gives a result with an `error`; the others go on."""
         rows = iter(rows)
-        ahead: collections.deque[Answer | Record] = collections.deque()
+        ahead: collections.deque[Any] = collections.deque()
         try:
             while True:
                 while (
@@ -101,7 +101,8 @@ class TextGenerator:
             ids = values.check("prompt", row["prompt"], list[values.Natural])
             if max(ids, default=0) >= engine.vocab_size:
                 raise UserError(
-                    f"The prompt's token {max(ids)} is outside the vocabulary of {engine.vocab_size}."
+                    f"The prompt's token {max(ids)} is outside "
+                    f"the vocabulary of {engine.vocab_size}."
                 )
             return ids, False
         else:

@@ -85,7 +85,7 @@ class Programs:
         )
 
     def _last_logits(self, params: Tree, x: jax.Array, positions: jax.Array) -> jax.Array:
-        """Padded to the rows that sampling takes: it compiles slowly, so it comes in fewer sizes."""
+        """Padded to the rows that sampling takes: it compiles slowly, so it has fewer sizes."""
         return jnp.pad(self._logits(params, x[:, 0]), ((0, len(positions) - len(x)), (0, 0)))
 
     def _score(self, params: Tree, x: jax.Array, targets: jax.Array) -> jax.Array:

@@ -67,13 +67,14 @@ class Scheduler:
             raise UserError("The prompt is empty: it has 0 tokens, and decoding needs at least 1.")
         if prompt_length + bool(max_new_tokens) > engine.context:
             raise UserError(
-                f"The prompt has {prompt_length} tokens, which leaves no room in the context of {engine.context}."
+                f"The prompt has {prompt_length} tokens, "
+                f"which leaves no room in the context of {engine.context}."
             )
         pages = self._pages_for(min(prompt_length + max_new_tokens, engine.context) - 1)
         if pages > engine.num_pages:
             raise UserError(
-                f"{prompt_length} prompt tokens and {max_new_tokens} new ones need {pages} pages of "
-                f"{engine.page_size} tokens, but the pool has {engine.num_pages} (num_pages)."
+                f"{prompt_length} prompt tokens and {max_new_tokens} new ones need {pages} pages "
+                f"of {engine.page_size} tokens, but the pool has {engine.num_pages} (num_pages)."
             )
 
     def submit(self, generation: Generation, urgent: bool = False) -> None:

@@ -47,7 +47,8 @@ class Sampling(Knobs):
         """Refuses what no single knob's type rules out."""
         if self.min_new_tokens > self.max_new_tokens:
             raise UserError(
-                f"min_new_tokens ({self.min_new_tokens}) exceeds max_new_tokens ({self.max_new_tokens})."
+                f"min_new_tokens ({self.min_new_tokens}) "
+                f"exceeds max_new_tokens ({self.max_new_tokens})."
             )
         if "" in self.stop_strings:
             raise UserError("stop cannot hold an empty string.")
@@ -62,7 +63,8 @@ class Sampling(Knobs):
         for name in _NOT_WITH_BEAMS if self.num_beams > 1 else ():
             if getattr(self, name) != getattr(Sampling, name):
                 raise UserError(
-                    f"Beam search needs {name}={getattr(Sampling, name)}, not {getattr(self, name)!r}."
+                    f"Beam search needs {name}={getattr(Sampling, name)}, "
+                    f"not {getattr(self, name)!r}."
                 )
 
 

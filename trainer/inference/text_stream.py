@@ -16,9 +16,9 @@ class TextStream:
         stops: Sequence[str],
         prompt_is_text: bool,
     ) -> None:
-        """Only a prompt given as ids can end inside a character, which the output then completes."""
+        """Only a prompt given as ids can end inside a character, which the output completes."""
         self._tokenizer, self._stops = tokenizer, stops
-        self._held = ""
+        self._held, self._told = "", 0
         self.stopped = False
         self._restart(prompt)
         self._unfinished = 0
@@ -56,7 +56,7 @@ class TextStream:
         return text
 
     def flush(self) -> str:
-        """What was held back as the possible start of a stop string. Half a character is dropped."""
+        """What was held as the possible start of a stop string. Half a character is dropped."""
         text, self._held = self._held, ""
         return text
 

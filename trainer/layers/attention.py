@@ -24,7 +24,7 @@ def causal_attention(
     heads, each shared by a group of query heads.
     """
     length, head_dim = query.shape[1], query.shape[3]
-    fits_cudnn = dtype == "bfloat16" and head_dim % 8 == 0 and head_dim <= 128 and length % 2 == 0
+    fits_cudnn = dtype == "bfloat16" and head_dim % 8 == 0 and head_dim <= 128 and length % 64 == 0
     if fits_cudnn and hardware.is_ampere_or_later():
         return fused_attention(query, key, value, segment_ids, window, dtype, "cudnn")
     return blockwise_attention(query, key, value, segment_ids, window, dtype)

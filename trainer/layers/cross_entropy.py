@@ -31,7 +31,7 @@ class Scores(NamedTuple):
 def cross_entropy(
     hidden: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array, dtype: str
 ) -> Scores:
-    """Scores `targets` [batch, time] given `hidden` [batch, time, width] and `table` [vocab, width]."""
+    """`hidden` is [batch, time, width], `table` [vocab, width], and the others [batch, time]."""
     batch, length = targets.shape
     chunks = -(-length // _chunk_length(batch, len(table)))
     chunk = -(-length // chunks)

@@ -65,4 +65,4 @@ def weight(
     if module.has_variable("params", name):
         return nn.unbox(module.get_variable("params", name))
     init = nn.initializers.normal(std) if std else nn.initializers.constant(mean)
-    return module.param(name, nn.with_logical_partitioning(init, axes), shape)
+    return nn.unbox(module.param(name, nn.with_logical_partitioning(init, axes), shape))

@@ -28,7 +28,7 @@ class Store(struct.PyTreeNode):
     """Keys, or values."""
 
     data: jax.Array
-    """[heads, pages, page_size, head_dim]. Heads lead, so that gathered pages need no transposing."""
+    """[heads, pages, page_size, head_dim]. Heads lead, so gathered pages need no transposing."""
     token_scales: jax.Array | None = None
     """[heads, pages, page_size, 1], for int8 with dynamic scales."""
     channel_scales: jax.Array | None = None
@@ -152,7 +152,7 @@ def _attend(
         mixed = mixed * fade + product("hrqk,hrkd->hrqd", weights, own, dtype)
         return new_best, total * fade + weights.sum(-1, keepdims=True), mixed
 
-    first = 0
+    first: Any = 0
     if window:
         first = (
             jnp.maximum(jnp.where(ends > 0, positions[:, 0], ends.max()).min() - window + 1, 0)

@@ -134,7 +134,8 @@ def decode_settings(session: Session) -> tuple[Sampling, EngineSettings]:
     experiment, task = session.experiment, session.task
     if not isinstance(task.model, Decoder) or task.tokenizer is None:
         raise UserError(
-            f"Decoding needs a language model with a tokenizer; {experiment.qualified_name()} has none."
+            "Decoding needs a language model with a tokenizer; "
+            f"{experiment.qualified_name()} has none."
         )
     sampling = Sampling(**values_of(Sampling, experiment))
     sampling.check_sampling(task.tokenizer.vocab_size)

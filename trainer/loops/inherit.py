@@ -10,6 +10,8 @@ from ..core.errors import UserError
 from ..core.knobs import Role
 from .experiment import Experiment
 
+TOKENIZER_KNOBS = ("tokenizer", "add_bos")
+
 
 def inherit(experiment: Experiment, checkpoint: Checkpoint, training: bool) -> set[str]:
     """Sets the experiment's knobs and assets from the checkpoint. Returns the names of the knobs
@@ -39,7 +41,13 @@ def inherit(experiment: Experiment, checkpoint: Checkpoint, training: bool) -> s
         from_checkpoint = knob.roles & {Role.WEIGHTS, Role.KEPT} or name in manifest.overridden
         if from_checkpoint and name not in own and as_stored(wanted) != stored:
             experiment.inherit(name, stored)
-    experiment.use_assets(Assets(checkpoint.assets()))
+    assets = checkpoint.assets()
+    knobs = experiment.knob_values()
+    if any(
+        knobs.get(name) != manifest.knobs.get(name) for name in TOKENIZER_KNOBS if name in knobs
+    ):
+        assets.pop("tokenizer", None)  # Training with --allow_config_change asks for another.
+    experiment.use_assets(Assets(assets))
     return own | (set(manifest.overridden) & experiment.knobs().keys())
 
 

@@ -90,12 +90,19 @@ class Session:
                 params = self.backend.create(
                     self.fresh_params, self.layout, loaded, self.experiment.seed
                 )
-            return Weights(0, self.task.pretrained.fingerprint(), params)
+            return Weights(*self.identify(None), params)
         refuse_unused(checkpoint, wanted)
         names = {name: stored_name(checkpoint, name, self.experiment.use_ema) for name in wanted}
         restored = checkpoint.restore({names[name]: array for name, array in wanted.items()})
         params = trees.fill(self.layout, {name: restored[stored] for name, stored in names.items()})
-        return Weights(checkpoint.step, checkpoint.manifest.id, params)
+        return Weights(*self.identify(checkpoint), params)
+
+    def identify(self, checkpoint: Checkpoint | None) -> tuple[int, str]:
+        """The step and id that `weights` would have, without reading them."""
+        if checkpoint:
+            return checkpoint.step, checkpoint.manifest.id
+        assert self.task.pretrained
+        return 0, self.task.pretrained.fingerprint()
 
     def describe(self) -> str:
         count = sum(math.prod(array.shape) for array in jax.tree.leaves(self.layout))
@@ -150,8 +157,8 @@ def refuse_unused(checkpoint: Checkpoint, wanted: Iterable[str]) -> None:
     stored = {name for name in checkpoint.manifest.arrays if name.startswith("params.")}
     if unused := sorted(stored - {f"params.{name}" for name in wanted}):
         raise UserError(
-            f"{checkpoint.path}, saved by {checkpoint.manifest.experiment}, holds weights that this "
-            f"model lacks, such as {unused[0]}."
+            f"{checkpoint.path}, saved by {checkpoint.manifest.experiment}, holds weights that "
+            f"this model lacks, such as {unused[0]}."
         )
 
 

@@ -15,9 +15,10 @@ from ..core.errors import UserError
 from ..models import lora
 from ..tasks.task import TrainState
 from .experiment import Experiment
-from .follow import Shelf
+from .inherit import TOKENIZER_KNOBS
 from .job import Launch
 from .session import Session, refuse_unused, stored_name
+from .shelf import Shelf
 from .summaries import forget_after
 
 
@@ -127,7 +128,8 @@ def warm_start_source(experiment: Experiment, launch: Launch) -> Checkpoint | No
     source = Shelf(dataclasses.replace(launch, **flags)).newest()  # type: ignore[arg-type]
     knobs, assets = experiment.knob_values(), source.assets()
     same = all(
-        source.manifest.knobs.get(name) == knobs.get(name) for name in ("tokenizer", "pretrained")
+        source.manifest.knobs.get(name) == knobs.get(name)
+        for name in (*TOKENIZER_KNOBS, "pretrained")
     )
     if same and "tokenizer" in assets:
         experiment.use_assets(Assets({"tokenizer": assets["tokenizer"]}))

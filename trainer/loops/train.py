@@ -79,7 +79,8 @@ class Trainer:
             dataset.check()
         (self._data,) = session.datasets["train"]
         self._fingerprint = self._data.prepare(launch.runtime)
-        self.step, self._position, self._best = self.start.step, 0, None
+        self.step, self._position = self.start.step, 0
+        self._best: Record | None = None
         if checkpoint:
             self._continue_from(checkpoint.manifest)
 
@@ -119,7 +120,8 @@ class Trainer:
         processes.on_leader(lambda: job.mark_training(finished=True))
         if self._best:
             console.say(
-                f"Best {experiment.best_metric}: {self._best['value']:.4f} at step {self._best['step']}."
+                f"Best {experiment.best_metric}: {self._best['value']:.4f} "
+                f"at step {self._best['step']}."
             )
         console.say(f"Done: step {self.step} is in {job.checkpoints}")
         return {"step": self.step, **self._results}
@@ -199,7 +201,8 @@ class Trainer:
         if skipped >= min(self.experiment.max_skipped_steps, self.experiment.num_train_steps):
             raise RunError(
                 f"The loss or its gradient was not finite in {skipped} steps in a row, up to step "
-                f"{row['step']}. Those updates were skipped. Try a lower learning_rate, or dtype=float32."
+                f"{row['step']}. Those updates were skipped. "
+                "Try a lower learning_rate, or dtype=float32."
             )
         return row
 

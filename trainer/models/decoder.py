@@ -92,10 +92,11 @@ class Decoder(nn.Module):
     def compute_loss(self, hidden: jax.Array, batch: Batch) -> tuple[Metrics, Batch]:
         targets, weights = batch["targets"], batch["weights"]
         scores = cross_entropy(hidden, self.output_table, targets, weights, self.config.dtype)
+        occupied: Any = batch.get("segment_ids", weights)
         metrics = {
             "loss": (scores.total, weights.sum()),
             "token_accuracy": ((scores.correct * weights).sum(), weights.sum()),
-            "tokens": (jnp.count_nonzero(batch.get("segment_ids", weights)), 1),
+            "tokens": (jnp.count_nonzero(occupied), 1),
         }
         return metrics, {"losses": scores.losses, "correct": scores.correct}
 

@@ -46,7 +46,7 @@ class Learner:
         done = jnp.clip(
             (step - self.warmup_steps) / max(self.num_steps - self.warmup_steps, 1), 0, 1
         )
-        remaining = {
+        remaining: dict[str, Any] = {
             "constant": lambda: 1.0,
             "cosine": lambda: (1 + jnp.cos(jnp.pi * done)) / 2,
             "linear": lambda: 1 - done,

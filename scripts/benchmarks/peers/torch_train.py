@@ -61,8 +61,9 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.1, fused=True)
 
     def train(steps: int) -> float:
-        start = time.perf_counter()
-        for _ in range(steps):
+        """Tokens per second. A hopeless setting, such as emulated bfloat16, is cut short."""
+        start, done = time.perf_counter(), 0
+        while done < steps and time.perf_counter() - start < 15:
             tokens = torch.randint(args.vocab_size, (args.batch_size, args.seq_len + 1))
             with torch.autocast("cpu", torch.bfloat16, enabled=args.dtype == "bfloat16"):
                 loss = loss_of(tokens[:, :-1], tokens[:, 1:])
@@ -70,11 +71,12 @@ def main() -> None:
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-        return time.perf_counter() - start
+            done += 1
+        return done * args.batch_size * args.seq_len / (time.perf_counter() - start)
 
-    train(args.warmup)
-    tokens = args.steps * args.batch_size * args.seq_len
-    print(json.dumps({"tokens_per_second": tokens / train(args.steps)}))
+    train(1)
+    train(args.warmup - 1)
+    print(json.dumps({"tokens_per_second": train(args.steps)}))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,105 @@
+"""Finds the checkpoints that a launch's flags point at, and waits for those still to come."""
+
+import contextlib
+import time
+from collections.abc import Callable, Generator
+
+from ..backends import processes
+from ..checkpoints import format
+from ..checkpoints.reader import Checkpoint, locate
+from ..core import console
+from ..core.errors import RunError, UserError
+from .job import Job, Launch
+
+
+class Shelf:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self.root, self.named_step = launch.job.checkpoints, launch.restore_checkpoint_step
+        if launch.restore_checkpoint_dir:
+            self.root, step = locate(launch.restore_checkpoint_dir)
+            if None not in (step, self.named_step) and step != self.named_step:
+                raise UserError(
+                    f"--restore_checkpoint_dir names step {step}, "
+                    f"but --restore_checkpoint_step names {self.named_step}."
+                )
+            self.named_step = self.named_step if step is None else step
+        self.job = Job(self.root.parent)
+
+    def steps(self) -> list[int]:
+        return processes.on_leader(lambda: format.list_steps(self.root))
+
+    def open(self, step: int, verify: bool = True) -> Checkpoint:
+        checkpoint = Checkpoint(format.step_folder(self.root, step))
+        if verify:
+            checkpoint.verify(processes.exchange)
+        return checkpoint
+
+    def newest(self, on_damage: Callable[[int], None] = lambda step: None) -> Checkpoint:
+        """The named step, for which nothing else will do, or the newest intact one."""
+        steps = self.steps()
+        if not steps or self.named_step not in (None, *steps):
+            raise self.missing(steps)
+        if self.named_step is not None:
+            return self.open(self.named_step)
+        for step in reversed(steps):
+            try:
+                return self.open(step)
+            except format.Damaged as damage:
+                console.say(f"{damage} Looking for an earlier one.")
+                on_damage(step)
+        raise RunError(f"Every checkpoint in {self.root} is damaged.")
+
+    def missing(self, steps: list[int]) -> UserError:
+        if steps:
+            return UserError(
+                f"{self.root} has no step {self.named_step}. Its steps are {steps[-20:]}."
+            )
+        return UserError(
+            f"There is no checkpoint in {self.root}. Train first, or point --job_log_dir or "
+            "--restore_checkpoint_dir at a job that has one."
+        )
+
+    def held(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps a live trainer from pruning while a step is chosen and read."""
+        is_live = processes.is_leader() and self.job.training_finished() is False
+        return self.job.followed(lambda: -1) if is_live else contextlib.nullcontext()
+
+    def follow(self) -> Generator[int, None, None]:
+        """Every step, oldest first, as it appears, until the trainer has finished."""
+        runtime, last = self._launch.runtime, -1
+        if not (self.root if self._launch.restore_checkpoint_dir else self.job.folder).exists():
+            raise self.missing([])
+
+        def look() -> tuple[bool, list[int], object, float]:
+            finished = self.job.training_finished()  # Before listing, so no last step slips by.
+            steps = format.list_steps(self.root)
+            is_copy = finished is None and bool(steps or self._launch.restore_checkpoint_dir)
+            return finished or is_copy, steps, self.job.trainer_pulse(), time.monotonic()
+
+        with contextlib.ExitStack() as stack:
+            finished, steps, last_pulse, heard_at = processes.on_leader(look)
+            if not finished and processes.is_leader():
+                stack.enter_context(self.job.followed(lambda: last))
+                console.say(f"Following {self.job.folder}")
+            while True:
+                finished, steps, pulse, now = processes.on_leader(look)
+                if pulse != last_pulse:
+                    last_pulse, heard_at = pulse, now
+                if last >= 0 and steps and steps[-1] < last:  # The trainer went back.
+                    last = -1
+                if fresh := [step for step in steps if step > last]:
+                    yield fresh[0]
+                    last = fresh[0]
+                elif finished and steps:
+                    return
+                elif finished:
+                    raise self.missing(steps)
+                elif now - heard_at > runtime.follow_timeout_seconds:
+                    raise RunError(
+                        f"No sign of a trainer in {self.job.folder} for "
+                        f"{runtime.follow_timeout_seconds:g} s "
+                        "(--runtime.follow_timeout_seconds), and training has not finished."
+                    )
+                else:
+                    time.sleep(runtime.poll_seconds)
