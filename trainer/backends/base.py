@@ -9,8 +9,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from ..core import hardware
 from ..core.contracts import Batch, Tree
 from .mesh import AXES, BATCH_AXES, partition_spec
+
+_SMALL_STATE = 2**24
 
 
 class Backend(abc.ABC):
@@ -73,7 +76,12 @@ class Backend(abc.ABC):
 
     def create(self, make: Callable[..., Tree], layout: Tree, given: Tree, seed: int) -> Tree:
         """Runs `make(given, seed)` so that each device only ever holds its part of the result."""
-        compiled = jax.jit(make, out_shardings=shardings_of(layout), donate_argnums=0)
+        # Optimizing the program would take longer than drawing a small model's weights.
+        is_small = sum(array.size for array in jax.tree.leaves(layout)) < _SMALL_STATE
+        options = {"xla_backend_optimization_level": 0} if is_small and hardware.on_cpu() else None
+        compiled = jax.jit(
+            make, out_shardings=shardings_of(layout), donate_argnums=0, compiler_options=options
+        )
         return compiled(given, np.uint32(seed))
 
     def fetch(self, results: Tree) -> Tree:

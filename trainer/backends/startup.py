@@ -12,7 +12,7 @@ from ..core.errors import UserError
 from ..core.files import digest
 from ..core.runtime import cache_folder
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 
 def tune_allocator() -> None:
@@ -25,7 +25,8 @@ def tune_allocator() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
-    libc.mallopt(_M_ARENA_MAX, 1)
+    # Threads other than the first keep their own heaps only while this much is asked for.
+    libc.mallopt(_M_TOP_PAD, 2**26)
 
 
 def use_compile_cache(runtime: ConfigDict) -> None:
