@@ -1,0 +1,10 @@
+"""Cluster profiles for `--mode=launch --cluster=NAME`. `--runtime.KEY=VALUE` changes a setting."""
+
+from ml_collections import ConfigDict
+
+PROFILES = {
+    "local": ConfigDict({"launcher": "local", "processes_per_node": 2}),
+    "slurm": ConfigDict({"launcher": "slurm"}),
+    "kubernetes": ConfigDict({"launcher": "kubernetes"}),
+    "jobset": ConfigDict({"launcher": "jobset"}),
+}

@@ -1,0 +1,11 @@
+# From the repository's root:  docker build -f scripts/clusters/Dockerfile -t meshloop .
+FROM python:3.12-slim
+ARG EXTRAS=all,cuda
+COPY pyproject.toml README.md /src/
+COPY meshloop /src/meshloop
+COPY configs /src/configs
+COPY registry /src/registry
+COPY trainer /src/trainer
+RUN pip install --no-cache-dir "/src[${EXTRAS}]" && rm -rf /src
+WORKDIR /workspace
+ENTRYPOINT ["meshloop"]

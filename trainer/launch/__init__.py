@@ -1,0 +1,1 @@
+"""Starts jobs: as local processes, under Slurm, or on Kubernetes."""

@@ -1,0 +1,137 @@
+"""An indexed Job with the Service that lets its pods find each other, or a JobSet."""
+
+import pathlib
+import re
+from typing import Any
+
+import yaml
+
+from ..backends.cluster import ADDRESS, COUNT
+from ..core import console, files
+from ..core.errors import Preempted, UserError
+from .commands import submit
+from .plan import Group, Plan
+
+PROGRAM = "kubectl"
+Manifest = dict[str, Any]
+_PORT = 8476
+
+
+def render(plan: Plan) -> str:
+    profile = plan.profile
+    if not profile.image:
+        raise UserError("Name an image that has meshloop in it, with --runtime.image=NAME.")
+    on_volume = profile.volume and pathlib.PurePath(plan.folder).is_relative_to(profile.mount_path)
+    if not (on_volume or files.is_remote(plan.folder)):
+        raise UserError(
+            f"{plan.folder} would be lost with the pod. Put --job_log_dir in gs://, or under "
+            f"{profile.mount_path} with --runtime.volume=CLAIM."
+        )
+    make = _job_set if profile.launcher == "jobset" else _job_and_service
+    manifests = [manifest for group in plan.groups for manifest in make(plan, group)]
+    return yaml.safe_dump_all(manifests, sort_keys=False, width=2**30)
+
+
+def start(plan: Plan) -> int:
+    console.result(submit([PROGRAM, "create", "--filename=-"], render(plan)))
+    return 0
+
+
+def _job_and_service(plan: Plan, group: Group) -> list[Manifest]:
+    name = group.name
+    job = _job(plan, group, f"{name}-0.{name}")
+    job["template"]["spec"]["subdomain"] = name
+    job["backoffLimit"] = plan.profile.max_restarts * group.nodes
+    # When one pod fails all do, and all are replaced. Only a mistake is not worth another try.
+    job["podFailurePolicy"]["rules"] += [
+        {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+        {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [Preempted.exit_status]}},
+    ]
+    service = {
+        "clusterIP": "None",
+        "publishNotReadyAddresses": True,
+        "selector": {"job-name": name},
+    }
+    return [
+        _manifest(plan, "v1", "Service", name, service),
+        _manifest(plan, "batch/v1", "Job", name, job),
+    ]
+
+
+def _job_set(plan: Plan, group: Group) -> list[Manifest]:
+    name = group.name
+    job = _job(plan, group, f"{name}-w-0-0.{name}") | {"backoffLimit": 0}
+    spec = {
+        "network": {"enableDNSHostnames": True, "publishNotReadyAddresses": True},
+        "failurePolicy": {
+            "maxRestarts": plan.profile.max_restarts,
+            "rules": [{"action": "FailJobSet", "onJobFailureReasons": ["PodFailurePolicy"]}],
+        },
+        "replicatedJobs": [{"name": "w", "replicas": 1, "template": {"spec": job}}],
+    }
+    return [_manifest(plan, "jobset.x-k8s.io/v1alpha2", "JobSet", name, spec)]
+
+
+def _job(plan: Plan, group: Group, first_pod: str) -> Manifest:
+    profile = plan.profile
+    variables = {ADDRESS: f"{first_pod}:{_PORT}", COUNT: str(group.nodes), **plan.environment}
+    limits = {
+        "nvidia.com/gpu": profile.gpus_per_node,
+        "google.com/tpu": profile.tpus_per_node,
+        "cpu": profile.cpus_per_process,
+        "memory": profile.memory_gb and f"{profile.memory_gb}Gi",
+    }
+    # NCCL needs more shared memory than a container has by default.
+    volumes: list[Manifest] = [{"name": "shared-memory", "emptyDir": {"medium": "Memory"}}]
+    mounts = [{"name": "shared-memory", "mountPath": "/dev/shm"}]
+    if profile.volume:
+        volumes.append({"name": "data", "persistentVolumeClaim": {"claimName": profile.volume}})
+        mounts.append({"name": "data", "mountPath": profile.mount_path})
+
+    def container(name: str, *command: str) -> Manifest:
+        return {
+            "name": name,
+            "image": profile.image,
+            "command": list(map(_literal, command)),
+            "volumeMounts": [dict(mount) for mount in mounts],
+        }
+
+    main = container("meshloop", "meshloop", *group.arguments) | {
+        "env": [{"name": name, "value": _literal(value)} for name, value in variables.items()],
+        "resources": {"limits": {name: str(size) for name, size in limits.items() if size}},
+    }
+    folder = container("job-folder", "mkdir", "-p", plan.folder)
+    pod = {
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": profile.grace_seconds,
+        "serviceAccountName": profile.service_account,
+        "nodeSelector": dict(profile.node_selector),
+        "initContainers": [] if files.is_remote(plan.folder) else [folder],
+        "containers": [main],
+        "volumes": volumes,
+    }
+    mistake = {"operator": "In", "values": [UserError.exit_status]}
+    return {
+        "completionMode": "Indexed",
+        "completions": group.nodes,
+        "parallelism": group.nodes,
+        "podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": mistake}]},
+        "template": {"spec": {key: value for key, value in pod.items() if value}},
+    }
+
+
+def _manifest(plan: Plan, version: str, kind: str, name: str, spec: Manifest) -> Manifest:
+    if not re.fullmatch(r"[a-z]([-a-z0-9]{0,43}[a-z0-9])?", name):
+        raise UserError(f"The name {name!r} must be up to 45 lower-case letters, digits or dashes.")
+    namespace = {"namespace": plan.profile.namespace} if plan.profile.namespace else {}
+    return {
+        "apiVersion": version,
+        "kind": kind,
+        "metadata": {"name": name, **namespace},
+        "spec": spec,
+    }
+
+
+def _literal(text: str) -> str:
+    """Kubernetes expands $(NAME) in commands and variables, and reads $$ as $."""
+    return text.replace("$", "$$")
