@@ -13,7 +13,7 @@ from .language_model import LanguageModel
 
 @register
 class Finetune(LanguageModel):
-    """Fine-tunes `pretrained` on train_files: whole, or with lora_rank."""
+    """Fine-tunes `pretrained` on train_files: whole, or with lora_rank or prefix_length."""
 
     pretrained: Annotated[str | None, Role.WEIGHTS, Role.FOLDER] = None
     tokenizer = None
@@ -43,7 +43,9 @@ class Finetune(LanguageModel):
         task = super().task()
         task.pretrained = self.weights()
         if self.learning_rate is None:
-            task.learner.learning_rate = 5e-4 if self.lora_rank else 3e-5
+            task.learner.learning_rate = (
+                5e-4 if self.lora_rank else 1e-2 if self.prefix_length else 3e-5
+            )
         return task
 
 

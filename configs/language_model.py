@@ -1,30 +1,28 @@
 """The base classes of the built-in language models: their knobs, and the configs that follow."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import fiddle as fdl
 
 from ..trainer.core import hardware
 from ..trainer.core.knobs import Files, Role
-from ..trainer.core.values import Count, Fraction, Natural, NonNegative, Positive, Range
+from ..trainer.core.values import Count, Natural, Positive
 from ..trainer.data.prompts import PromptSet
-from ..trainer.data.sources import Source
 from ..trainer.data.text import TextDataset
 from ..trainer.hub import assets
 from ..trainer.inference.settings import EngineSettings, Sampling
 from ..trainer.layers.rope import Rope
-from ..trainer.loops.experiment import Experiment
 from ..trainer.models import lora
 from ..trainer.models.config import LORA_TARGETS, Architecture, DecoderConfig
 from ..trainer.models.decoder import Decoder
-from ..trainer.tasks.learner import Learner
 from ..trainer.tasks.task import Task
+from .recipe import Recipe, as_list
 
 WEIGHTS = Role.WEIGHTS
 LoraTarget = Literal["query", "key", "value", "out", "gate", "up", "down"]
 
 
-class LanguageModel(Experiment, Sampling, EngineSettings):
+class LanguageModel(Recipe, Sampling, EngineSettings):
     """The decoder on text. Subclasses say where its architecture comes from."""
 
     train_files: Annotated[str | list[str] | dict[str, Positive] | None, Role.PATH, Role.DATA] = (
@@ -33,32 +31,18 @@ class LanguageModel(Experiment, Sampling, EngineSettings):
     eval_files: Files = None
     decode_files: Files = None
     prompts: str | list[str] = []
-    columns: Annotated[dict[str, str], Role.DATA] = {}
     token_dtype: Literal["uint16", "uint32"] = "uint16"
     packing: bool = True
     seq_len: Annotated[Count | None, Role.KEPT] = None
     tokenizer: Annotated[str | None, WEIGHTS, Role.FOLDER] = "byte"
     add_bos: Annotated[bool | None, WEIGHTS] = None
 
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    dropout: Fraction = 0.0
     remat: Literal["none", "dots", "full"] = "none"
     scan_layers: bool | None = None
     lora_rank: Annotated[Natural, WEIGHTS] = 0
     lora_alpha: Annotated[Positive | None, WEIGHTS] = None
     lora_targets: Annotated[list[LoraTarget], WEIGHTS] = list(LORA_TARGETS)  # type: ignore[arg-type]
-
-    optimizer: Literal["adamw", "muon", "adafactor", "sgd"] = "adamw"
-    learning_rate: NonNegative = 1e-3
-    schedule: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
-    warmup_steps: Natural = 100
-    final_lr_fraction: Annotated[float, Range(0, 1)] = 0.1
-    weight_decay: NonNegative = 0.1
-    beta1: Fraction = 0.9
-    beta2: Fraction = 0.99
-    clip_norm: NonNegative | None = 1.0
-    ema_decay: Fraction = 0.0
-    freeze: str | list[str] = []
+    prefix_length: Annotated[Natural, WEIGHTS] = 0
 
     def architecture(self) -> fdl.Config:
         raise NotImplementedError
@@ -83,14 +67,10 @@ class LanguageModel(Experiment, Sampling, EngineSettings):
             lora_rank=self.lora_rank,
             lora_alpha=self.lora_alpha,
             lora_targets=self.lora_targets,
+            prefix_length=self.prefix_length,
         )
-        learner = fdl.Config(
-            Learner,
-            num_steps=self.num_train_steps,
-            freeze=_as_list(self.freeze),
-            train_only=lora.ADAPTER if self.lora_rank else None,
-            **{name: getattr(self, name) for name in _LEARNER_KNOBS},
-        )
+        learner = self.learner()
+        learner.train_only = lora.ADAPTER if self.lora_rank or self.prefix_length else None
         model = fdl.Config(Decoder, decoder)
         return fdl.Config(Task, model=model, learner=learner, tokenizer=self.tokenizer_config())
 
@@ -103,20 +83,7 @@ class LanguageModel(Experiment, Sampling, EngineSettings):
 
     def decoder_datasets(self) -> list[fdl.Config]:
         source = self.source("decode_files")
-        return [
-            fdl.Config(PromptSet, name="prompts", source=source, prompts=_as_list(self.prompts))
-        ]
-
-    def source(self, knob: str) -> fdl.Config:
-        """The data that one of this experiment's knobs names."""
-        return fdl.Config(
-            Source,
-            knob=knob,
-            files=getattr(self, knob),
-            columns=self.columns,
-            tfds_data_dir=self.tfds_data_dir,
-            tfds_download=self.tfds_download,
-        )
+        return [fdl.Config(PromptSet, name="prompts", source=source, prompts=as_list(self.prompts))]
 
     def text_dataset(self, name: str, knob: str, is_training: bool = False) -> fdl.Config:
         return fdl.Config(
@@ -194,18 +161,6 @@ class LlamaBlocks(FromScratch):
     gated_mlp = True
 
 
-_LEARNER_KNOBS = (
-    "optimizer",
-    "learning_rate",
-    "schedule",
-    "warmup_steps",
-    "final_lr_fraction",
-    "weight_decay",
-    "beta1",
-    "beta2",
-    "clip_norm",
-    "ema_decay",
-)
 _ARCHITECTURE_KNOBS = (
     "num_layers",
     "num_heads",
@@ -217,7 +172,3 @@ _ARCHITECTURE_KNOBS = (
     "tie_embeddings",
     "sliding_window",
 )
-
-
-def _as_list(value: Any) -> list[str]:
-    return [value] if isinstance(value, str) else list(value)

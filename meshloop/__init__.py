@@ -20,32 +20,44 @@ _HOMES = {
     "Task": ".trainer.tasks.task",
     "Learner": ".trainer.tasks.learner",
     "Engine": ".trainer.inference.engine",
-    "Predictor": ".api",
+    "Decoder": ".trainer.models.decoder",
+    "Predictor": ".predictor",
+    "InferenceRunner": ".runner",
     "train_and_evaluate": ".api",
     "evaluate": ".api",
     "decode": ".api",
     "export": ".api",
+    "infer": ".api",
+    "sweep": ".api",
+    "verify": ".api",
 }
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
-    from .api import Predictor as Predictor
     from .api import decode as decode
     from .api import evaluate as evaluate
     from .api import export as export
+    from .api import infer as infer
+    from .api import sweep as sweep
     from .api import train_and_evaluate as train_and_evaluate
+    from .api import verify as verify
+    from .predictor import Predictor as Predictor
     from .registry import get_model as get_model
     from .registry import register as register
+    from .runner import InferenceRunner as InferenceRunner
     from .trainer.core.contracts import Dataset as Dataset
     from .trainer.core.errors import UserError as UserError
     from .trainer.core.knobs import Role as Role
     from .trainer.inference.engine import Engine as Engine
     from .trainer.loops.experiment import Experiment as Experiment
+    from .trainer.models.decoder import Decoder as Decoder
     from .trainer.tasks.learner import Learner as Learner
     from .trainer.tasks.task import Task as Task
 
 
 def __getattr__(name: str) -> Any:
+    if name == "sharding":
+        return importlib.import_module(".sharding", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name], __name__), name)

@@ -2,67 +2,106 @@
 
 import contextlib
 import errno
+import functools
 import os
+import signal
 import sys
 import time
 import traceback
+from collections.abc import Callable
+from typing import Any
 
-from . import flags, registry
+from . import flags
 from .trainer.backends import startup
 from .trainer.core import values
-from .trainer.core.errors import RunError
+from .trainer.core.errors import Preempted, RunError
 from .trainer.core.runtime import make_runtime
 
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+_PROCESSES = "meshloop.trainer.backends.processes"  # It loads JAX, so it may not be there yet.
 _HELP = {"-h", "-help", "--help", "--helpfull", "--helpshort"}
 
 
 def main() -> None:
-    status = run(sys.argv[1:])
-    jax = sys.modules.get("jax")
-    if status not in (0, 75) and jax and jax.distributed.is_initialized():
-        # An orderly exit would wait for peers that are waiting for this process.
-        sys.stderr.flush()
-        os._exit(status)
-    sys.exit(status)
+    status, reason = _outcome(sys.argv[1:], _stop_at_signals)
+    if status not in (0, Preempted.exit_status) and _is_in_cluster():
+        _leave(
+            reason, status
+        )  # An orderly exit would wait for peers that are waiting for this one.
+    sys.exit(_report(status, reason))
 
 
 def run(arguments: list[str]) -> int:
+    """The command line inside another program, whose signals and exit it leaves alone."""
+    return _report(*_outcome(arguments, lambda: None))
+
+
+def _report(status: int, reason: str) -> int:
+    if reason:
+        print(f"meshloop: {reason}", file=sys.stderr)
+    return status
+
+
+def _outcome(arguments: list[str], before_a_loop: Callable[[], None]) -> tuple[int, str]:
     try:
-        _dispatch(arguments)
+        return _dispatch(arguments, before_a_loop), ""
     except RunError as error:
-        print(f"meshloop: {error}", file=sys.stderr)
-        return error.exit_status
+        return error.exit_status, str(error)
     except KeyboardInterrupt:
-        print("meshloop: interrupted.", file=sys.stderr)
-        return 1
+        return 1, "interrupted."
     except Exception as error:
         if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
-            print(f"meshloop: {error}", file=sys.stderr)
-        else:
-            traceback.print_exc()
-        return 1
-    return 0
+            return 1, str(error)
+        if _is_in_cluster():
+            time.sleep(1)  # If a peer's death broke a collective, the news of that comes first.
+        traceback.print_exc()
+        return 1, f"{type(error).__name__}: {error}".partition("\n")[0]
 
 
-def _dispatch(arguments: list[str]) -> None:
+def _stop_at_signals() -> None:
+    """Outside the training loop, which has its own handlers, there is nothing left to save."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(
+            number,
+            lambda *_: _leave("Stopped. Run the same command to go on.", Preempted.exit_status),
+        )
+
+
+def _is_in_cluster() -> bool:
+    return _PROCESSES in sys.modules and sys.modules["jax"].distributed.is_initialized()
+
+
+def _leave(reason: str, status: int) -> None:
+    if leave := getattr(sys.modules.get(_PROCESSES), "leave", None):
+        leave(reason, status)
+    os._exit(status)
+
+
+def _dispatch(arguments: list[str], before_a_loop: Callable[[], None]) -> int:
     wants_help = not arguments or _HELP.intersection(arguments)
     if wants_help and not any(argument.startswith(("--model", "--exp=")) for argument in arguments):
         print(flags.usage())
-        return
+        return 0
     command = flags.parse([argument for argument in arguments if argument not in _HELP])
-    given, runtime = dict(command.flags), make_runtime(command.runtime)
+    given = dict(command.flags)
+    runtime = make_runtime(None if command.mode == "launch" else command.runtime)
+    if command.mode in flags.LOOPS:
+        before_a_loop()
     if runtime.tune_allocator:
         startup.tune_allocator()
+    if command.mode == "verify" and "jax" not in sys.modules:
+        os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    from . import registry
+
     for module in given.pop("module", ()):
         registry.load_module(module)
     if command.mode == "list":
         for name, model in registry.registered().items():
             summary = (model.__doc__ or "").strip().partition("\n")[0]
             print(f"{name:20} {summary}".rstrip())
-        return
+        return 0
 
-    experiment = registry.get_model(given.pop("model"))()
+    experiment: Any = "model" in given and registry.get_model(given.pop("model"))()
     for name, text in command.knobs.items():
         # Paxml spells knobs in capitals.
         experiment.set_from_text(name if name in experiment.knobs() else name.lower(), text)
@@ -71,16 +110,23 @@ def _dispatch(arguments: list[str]) -> None:
             print(
                 f"--fdl.{name}={getattr(experiment, name)!r}".ljust(48), values.describe(knob.kind)
             )
-        return
+        return 0
+    if command.mode == "launch":
+        from .launching import launch
+
+        return launch(experiment, command)
 
     from . import api
 
-    if command.mode == "decode_once":
-        given["once"] = True
-    modes = {"train": api.train_and_evaluate, "eval": api.evaluate, "export": api.export}
-    modes.get(command.mode, api.decode)(
-        experiment, runtime=runtime, started_at=_launched_at(), **given
-    )  # type: ignore[operator]
+    modes: dict[str, Any] = {
+        "train": api.train_and_evaluate,
+        "eval": api.evaluate,
+        "decode_once": functools.partial(api.decode, once=True),
+        "sweep": functools.partial(api.sweep, space=command.space),
+    }
+    mode = modes.get(command.mode) or getattr(api, command.mode)
+    mode(experiment, runtime=runtime, started_at=_launched_at(), **given)
+    return 0
 
 
 def _launched_at() -> float:

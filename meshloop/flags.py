@@ -13,62 +13,47 @@ MODES = {
     "eval": "evaluate every kept checkpoint, following a live trainer",
     "decode": "decode with every kept checkpoint, following a live trainer",
     "decode_once": "decode with the newest checkpoint, or the named step",
+    "infer": "write what a model's method gives for each example",
     "export": "write a Hugging Face folder",
+    "verify": "check an experiment, and a job's checkpoints",
+    "sweep": "search over knobs: --sweep.KNOB=[A,B] or --sweep.KNOB='log(LOW,HIGH)'",
+    "launch": "run another mode as local processes, under Slurm or on Kubernetes",
     "list": "show the registered experiments",
 }
-_LOOPS = ("train", "eval", "decode", "decode_once")
-_WITH_MODEL = (*_LOOPS, "export")
+LOOPS = ("train", "eval", "decode", "decode_once", "infer", "sweep")
+_READERS = ("train", "eval", "decode", "decode_once", "infer", "export")
+_WITH_MODEL = tuple(mode for mode in MODES if mode != "list")
+_TEXT, _BOOL, _INT = flags.DEFINE_string, flags.DEFINE_bool, flags.DEFINE_integer
 
 # Name: (how absl reads it, the modes that use it, help).
 _FLAGS: dict[str, tuple[Any, Sequence[str], str]] = {
-    "mode": (flags.DEFINE_string, tuple(MODES), "What to do; train by default."),
-    "model": (flags.DEFINE_string, _WITH_MODEL, "A registered experiment. --exp means the same."),
-    "module": (
-        flags.DEFINE_multi_string,
-        tuple(MODES),
-        "A file or module that registers experiments.",
-    ),
-    "job_log_dir": (flags.DEFINE_string, _WITH_MODEL, "The job folder; runs/<model> by default."),
-    "restore_checkpoint_dir": (flags.DEFINE_string, _WITH_MODEL, "Read another job's checkpoints."),
-    "restore_checkpoint_step": (
-        flags.DEFINE_integer,
-        _WITH_MODEL,
-        "Read this step, not the newest.",
-    ),
-    "eval_on_test": (flags.DEFINE_bool, ["train"], "Evaluate while training."),
-    "decode_during_train": (flags.DEFINE_bool, ["train"], "Decode while training."),
-    "checkpoint_todelete_subdir": (
-        flags.DEFINE_string,
-        ["train"],
-        "Move old checkpoints here; delete none.",
-    ),
-    "allow_config_change": (
-        flags.DEFINE_bool,
-        ["train"],
-        "Train on although the data, seed or model changed.",
-    ),
-    "output_dir": (flags.DEFINE_string, ["export"], "The folder to write."),
-    "export_adapter": (
-        flags.DEFINE_bool,
-        ["export"],
-        "Write LoRA weights as a PEFT adapter, unmerged.",
-    ),
-    "export_dtype": (
-        flags.DEFINE_string,
-        ["export"],
-        "float32 (the default), bfloat16 or float16.",
-    ),
-    "tfds_data_dir": (flags.DEFINE_string, _LOOPS, "Where TensorFlow Datasets are prepared."),
-    "jax_profiler_port": (flags.DEFINE_integer, _LOOPS, "Start JAX's profiler server."),
-    "server_addr": (flags.DEFINE_string, _LOOPS, "host:port of the first of several processes."),
-    "num_hosts": (flags.DEFINE_integer, _LOOPS, "The number of processes."),
-    "host_idx": (flags.DEFINE_integer, _LOOPS, "This process's number, from 0."),
-    "multi_host_checkpointing": (flags.DEFINE_bool, _LOOPS, "Accepted; there is one format."),
-    "maybe_use_persistence_checkpointing": (
-        flags.DEFINE_bool,
-        _LOOPS,
-        "Accepted; there is one format.",
-    ),
+    "mode": (_TEXT, tuple(MODES), "What to do; train by default."),
+    "model": (_TEXT, _WITH_MODEL, "A registered experiment. --exp means the same."),
+    "module": (flags.DEFINE_multi_string, tuple(MODES), "A file or module with experiments."),
+    "job_log_dir": (_TEXT, _WITH_MODEL, "The job folder; runs/<model> by default."),
+    "restore_checkpoint_dir": (_TEXT, _READERS, "Read another job's checkpoints."),
+    "restore_checkpoint_step": (_INT, _READERS, "Read this step, not the newest."),
+    "eval_on_test": (_BOOL, ["train"], "Evaluate while training."),
+    "decode_during_train": (_BOOL, ["train"], "Decode while training."),
+    "checkpoint_todelete_subdir": (_TEXT, ["train"], "Move old checkpoints here; delete none."),
+    "allow_config_change": (_BOOL, ["train"], "Train on although the data, seed or model changed."),
+    "method": (_TEXT, ["infer"], "The model's method; predict or score by default."),
+    "output_format": (_TEXT, ["infer"], "jsonl (the default) or parquet."),
+    "output_dir": (_TEXT, ["export"], "The folder to write."),
+    "export_adapter": (_BOOL, ["export"], "Write LoRA weights as a PEFT adapter, unmerged."),
+    "export_dtype": (_TEXT, ["export"], "float32 (the default), bfloat16 or float16."),
+    "num_trials": (_INT, ["sweep"], "Let Optuna choose this many trials, instead of a grid."),
+    "prune": (_BOOL, ["sweep"], "Stop trials that fall behind the median."),
+    "cluster": (_TEXT, ["launch"], "A profile's name or file; local by default."),
+    "launch_mode": (_TEXT, ["launch"], "The mode to launch; train by default."),
+    "dry_run": (_BOOL, ["launch"], "Print what would be submitted, and stop."),
+    "tfds_data_dir": (_TEXT, (*LOOPS, "verify"), "Where TensorFlow Datasets are prepared."),
+    "jax_profiler_port": (_INT, LOOPS, "Start JAX's profiler server."),
+    "server_addr": (_TEXT, LOOPS, "host:port of the first of several processes."),
+    "num_hosts": (_INT, LOOPS, "The number of processes."),
+    "host_idx": (_INT, LOOPS, "This process's number, from 0."),
+    "multi_host_checkpointing": (_BOOL, LOOPS, "Accepted; there is one format."),
+    "maybe_use_persistence_checkpointing": (_BOOL, LOOPS, "Accepted; there is one format."),
 }
 
 
@@ -79,11 +64,22 @@ class Command:
     """Only those that were given."""
     knobs: dict[str, str]
     runtime: dict[str, str]
+    space: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def arguments(self) -> list[str]:
+        """A command line that parses to this."""
+        found = [f"--mode={self.mode}"]
+        for name, value in self.flags.items():
+            items = value if isinstance(value, list) else [value]
+            found += [f"--{name}" if item is True else f"--{name}={item}" for item in items]
+        found += [f"--fdl.{name}={text}" for name, text in self.knobs.items()]
+        found += [f"--sweep.{name}={text}" for name, text in self.space.items()]
+        return found + [f"--runtime.{name}={text}" for name, text in self.runtime.items()]
 
 
 def parse(arguments: Sequence[str]) -> Command:
     rest: list[str] = []
-    dotted: dict[str, dict[str, str]] = {"fdl": {}, "runtime": {}}
+    dotted: dict[str, dict[str, str]] = {"fdl": {}, "runtime": {}, "sweep": {}}
     remaining = iter(arguments)
     for argument in remaining:
         name, equals, value = argument.lstrip("-").partition("=")
@@ -117,18 +113,26 @@ def parse(arguments: Sequence[str]) -> Command:
     if mode not in MODES:
         raise unknown("mode", mode, MODES, f"The modes are {', '.join(MODES)}.")
     given = {name: value for name, value in given.items() if value is not False}
+    launched = given.get("launch_mode", "train") if mode == "launch" else mode
+    if mode == "launch" and launched not in LOOPS:
+        raise UserError(f"--launch_mode must be one of {', '.join(LOOPS)}, not {launched!r}.")
+    if mode == "launch" and given.keys() & {"server_addr", "num_hosts", "host_idx"}:
+        raise UserError("The launcher numbers the processes. Set --runtime.nodes instead.")
     for name in given:
-        if mode not in _FLAGS[name][1]:
+        if not {mode, launched} & set(_FLAGS[name][1]):
             raise UserError(
                 f"--{name} has no effect in --mode={mode}, only in: {', '.join(_FLAGS[name][1])}."
             )
     if mode == "list" and any(dotted.values()):
         raise UserError("--fdl and --runtime settings have no effect in --mode=list.")
-    if mode != "list" and "model" not in given:
+    if dotted["sweep"] and launched != "sweep":
+        raise UserError("--sweep settings have an effect only in --mode=sweep.")
+    checks_a_folder = mode == "verify" and "job_log_dir" in given and not dotted["fdl"]
+    if mode != "list" and "model" not in given and not checks_a_folder:
         raise UserError(
             "Name an experiment, as in --model=lm.Quickstart. --mode=list shows them all."
         )
-    return Command(mode, given, dotted["fdl"], dotted["runtime"])
+    return Command(mode, given, dotted["fdl"], dotted["runtime"], dotted["sweep"])
 
 
 def usage() -> str:

@@ -46,7 +46,7 @@ def launch(experiment: Experiment, command: flags.Command) -> int:
         profile,
         name,
         folder,
-        flags.Command(mode, given, command.knobs, runtime).arguments(),
+        flags.Command(mode, given, command.knobs, runtime, command.space).arguments(),
         flags.Command("eval", shared, knobs, runtime).arguments(),
     )
     text = launcher.render(plan)

@@ -14,7 +14,7 @@ PLUGIN_GROUP = "meshloop.experiments"
 
 
 def load_built_ins() -> None:
-    for module in ("lm", "hf"):
+    for module in ("lm", "hf", "vision"):
         importlib.import_module(f"meshloop.configs.{module}")
 
 

@@ -1,17 +1,21 @@
 """Small experiments and helpers that several test files use. Also loadable with --module."""
 
+import dataclasses
 import json
 import os
 import pathlib
+import socket
 import subprocess
 import sys
 import time
 
+import fiddle as fdl
 import flax.linen as nn
 import jax
 import numpy as np
 from meshloop.configs import lm
 from meshloop.trainer.checkpoints.reader import Checkpoint
+from meshloop.trainer.data.text import TextDataset
 from meshloop.trainer.layers.rope import Rope
 from meshloop.trainer.models.config import Architecture, DecoderConfig
 from meshloop.trainer.models.decoder import Decoder
@@ -42,11 +46,53 @@ class Tiny(lm.Quickstart):
     prompts = ["The ", "A"]
 
 
-def start(*arguments, devices=1, **options):
-    command = [sys.executable, ROOT / "main.py", f"--module={__file__}", *map(str, arguments)]
+@meshloop.register
+class Unlucky(Tiny):
+    """In the last process, the twentieth batch raises or never comes."""
+
+    hangs: bool = False
+    num_train_steps = 30
+
+    def datasets(self):
+        train, *others = super().datasets()
+        fdl.update_callable(train, UnluckyText)
+        train.hangs = self.hangs
+        return [train, *others]
+
+
+@dataclasses.dataclass(kw_only=True)
+class UnluckyText(TextDataset):
+    hangs: bool
+
+    def batches(self, start, rows):
+        for number, batch in enumerate(super().batches(start, rows)):
+            if number == 20 and jax.process_index() == jax.process_count() - 1:
+                time.sleep(600 * self.hangs)
+                raise ZeroDivisionError("a bug in the data")
+            yield batch
+
+
+def start(*arguments, devices=1, under=(), **options):
+    command = [
+        *under,
+        sys.executable,
+        ROOT / "main.py",
+        f"--module={__file__}",
+        *map(str, arguments),
+    ]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen(command, env=environment, **pipes | options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def start_two(*arguments, **options):
+    place = f"--server_addr=127.0.0.1:{free_port()}", "--num_hosts=2"
+    return [start(*arguments, *place, f"--host_idx={index}", **options) for index in range(2)]
 
 
 def finish(process, status=0, timeout=600):

@@ -12,6 +12,7 @@ import tempfile
 import time
 from typing import Any
 
+from checkpoints import checkpoints
 from harness import ROOT, Bench, Run, execute, metrics, read_lines, write_lines
 
 GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
@@ -236,7 +237,9 @@ PARTS: dict[str, Any] = {
     "decode": decode,
     "data": data,
     "memory": memory,
+    "checkpoints": checkpoints,
 }
+NEED_DATA = {"completions", "documents", "lora", "decode", "data", "memory"}
 
 
 def main() -> None:
@@ -252,8 +255,8 @@ def main() -> None:
     parts = set(args.parts or PARTS)
     if parts - PARTS.keys():
         parser.error(f"unknown parts: {sorted(parts - PARTS.keys())}")
-    if not args.data_dir and parts - {"startup", "small", "medium"}:
-        parser.error("only startup, small and medium run without --data_dir")
+    if not args.data_dir and (needy := parts & NEED_DATA):
+        parser.error(f"these need --data_dir: {sorted(needy)}")
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(
             args.peer_python,

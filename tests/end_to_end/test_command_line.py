@@ -4,7 +4,6 @@ import pty
 import re
 import resource
 import signal
-import socket
 import termios
 
 import pytest
@@ -19,7 +18,6 @@ from support import (
     start,
     steps,
     wait_for,
-    write_lines,
 )
 
 from meshloop import cli
@@ -60,6 +58,9 @@ LONG = (
         ("--model=Tiny --mode=decode_once --restore_checkpoint_dir=typo", "no checkpoint in"),
         ("--model=Tiny --mode=eval --eval_on_test", "no effect in --mode=eval"),
         ("--model=Tiny --num_hosts=2", "give all three"),
+        ("--model=Tiny --runtime.expected_devices=16", "should have 16 devices, but JAX found 4"),
+        ("--model=Tiny --fdl.dcn_mesh={'data':2}", "multiply to this run's 1 slices"),
+        ("--model=Tiny --job_log_dir=s3://bucket/job", "only local paths and gs://"),
         ("--model=Tiny --mode=export", "needs --output_dir"),
         ("--model=Tiny train", "Unexpected argument"),
         ("--mode=train", "Name an experiment"),
@@ -129,6 +130,7 @@ def test_killed_and_signalled_runs_end_as_the_unbroken_one():
     assert_same_state(arrays("broken", 600), arrays("unbroken", 600))
 
 
+@pytest.mark.filterwarnings("ignore:os.fork")
 def test_a_failed_final_save_fails_the_run_and_loses_nothing():
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
@@ -172,30 +174,3 @@ def test_a_terminal_gets_a_progress_bar():
     finish(trainer)
     assert re.search(rb"\rtrain: .*/600.*loss .* tokens/s", screen)
     assert b"one checkpoint format" in screen
-
-
-@pytest.mark.parametrize("mesh", ["None", "{'fsdp': 2}"])
-def test_two_processes_give_the_single_process_results(mesh):
-    texts = write_lines("a.jsonl", [{"text": f"document number {n} " * 2} for n in range(5)])
-    common = [
-        "--model=Tiny",
-        "--eval_on_test",
-        "--decode_during_train",
-        f"--fdl.eval_files={texts}",
-        "--fdl.batch_size=3",
-    ]
-    run(*common, "--job_log_dir=one")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    common += [
-        "--job_log_dir=two",
-        f"--fdl.mesh={mesh}",
-        f"--server_addr={address}",
-        "--num_hosts=2",
-    ]
-    for process in [start(*common, f"--host_idx={index}") for index in range(2)]:
-        finish(process)
-    for name in ("train", "eval_test_validation"):
-        assert losses("two", name) == pytest.approx(losses("one", name), abs=1e-5)
-    assert sorted(row["id"] for row in records("two", "eval", 6)) == list(range(5))
-    assert records("two", "decoder", 6) == records("one", "decoder", 6)

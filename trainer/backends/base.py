@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..core import hardware
 from ..core.contracts import Batch, Tree
+from ..core.errors import UserError
 from .mesh import AXES, BATCH_AXES, partition_spec
 
 _SMALL_STATE = 2**24
@@ -84,13 +85,22 @@ class Backend(abc.ABC):
         )
         return compiled(given, np.uint32(seed))
 
-    def fetch(self, results: Tree) -> Tree:
-        return jax.tree.map(np.asarray, results)
-
     def replicas(self) -> list[Mesh]:
         """Groups of devices that each hold a whole copy of the weights."""
         groups = self.mesh.devices.reshape(-1, 1, self.sizes["fsdp"], self.sizes["tensor"])
         return [Mesh(group, AXES) for group in groups]
+
+    def teams(self) -> tuple[int, list[int]]:
+        """Processes that share copies of the weights form a team, known by its first process.
+        Returns this process's team, and all teams."""
+        groups = {frozenset(d.process_index for d in m.devices.flat) for m in self.replicas()}
+        if sum(map(len, groups)) > jax.process_count():
+            raise UserError(
+                f"With {self.name}, a copy of the weights takes part of a process's devices and "
+                "part of another's. To decode, give each copy whole processes, or keep it in one."
+            )
+        own = next(group for group in groups if jax.process_index() in group)
+        return min(own), sorted(map(min, groups))
 
     def __str__(self) -> str:
         devices = self.mesh.devices.ravel()

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import flax.linen as nn
 import jax
+import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh, PartitionSpec
 
@@ -17,9 +18,10 @@ _WEIGHT_RULES = {"embed": "fsdp", "heads": "tensor", "mlp": "tensor", "vocab": "
 _ACTIVATION_RULES = (("heads", "tensor"), ("mlp", "tensor"))
 
 
-def make_mesh(sizes: Mapping[str, int]) -> Mesh:
-    """Axes left out have size 1, and one axis may be -1 to take the remaining devices."""
-    for axis, size in sizes.items():
+def make_mesh(sizes: Mapping[str, int], dcn_sizes: Mapping[str, int] | None = None) -> Mesh:
+    """Axes left out have size 1, and one axis may be -1 to take the remaining devices.
+    `dcn_sizes` says which factor of each axis crosses the slower network between slices."""
+    for axis, size in (*sizes.items(), *(dcn_sizes or {}).items()):
         if axis not in AXES:
             raise unknown("mesh axis", axis, AXES, f"The axes are {', '.join(AXES)}.")
         if size < 1 and (size != -1 or list(sizes.values()).count(-1) > 1):
@@ -33,12 +35,25 @@ def make_mesh(sizes: Mapping[str, int]) -> Mesh:
             f"({jax.default_backend()}). Make the sizes multiply to {count}, or simulate devices "
             "on the CPU with the environment variable JAX_NUM_CPU_DEVICES."
         )
+    return Mesh(_arrange(shape, dcn_sizes), AXES)
+
+
+def _arrange(shape: list[int], dcn_sizes: Mapping[str, int] | None) -> np.ndarray:
+    """Where devices know of no slices, as CPUs do, each process counts as one."""
     slices = len({getattr(device, "slice_index", 0) for device in jax.devices()})
-    if slices > 1 and jax.default_backend() == "tpu" and shape[0] % slices == 0:
-        # Only the data axis crosses the slower network between slices.
-        within = [shape[0] // slices, *shape[1:]]
-        return Mesh(mesh_utils.create_hybrid_device_mesh(within, [slices, 1, 1]), AXES)
-    return Mesh(mesh_utils.create_device_mesh(shape), AXES)
+    if dcn_sizes is None and (slices == 1 or jax.default_backend() != "tpu"):
+        return mesh_utils.create_device_mesh(shape)
+    parts = slices if slices > 1 else jax.process_count()
+    across = [(dcn_sizes or {"data": parts}).get(axis, 1) for axis in AXES]
+    within, remainders = np.divmod(shape, across)
+    if math.prod(across) != parts or remainders.any():
+        raise UserError(
+            f"dcn_mesh {dcn_sizes} must multiply to this run's {parts} slices, and each of its "
+            f"sizes must divide that axis of the mesh {dict(zip(AXES, shape, strict=True))}."
+        )
+    return mesh_utils.create_hybrid_device_mesh(
+        within.tolist(), across, process_is_granule=slices == 1
+    )
 
 
 def partition_spec(

@@ -1,41 +1,104 @@
 """Agreement between the processes of one job. With a single process, each call is trivial."""
 
+import atexit
 import collections
+import functools
 import json
+import os
+import sys
+import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import jax
+from ml_collections import ConfigDict
 
 from ..core import console
 from ..core.errors import UserError
+from .cluster import Place
+from .lifeline import Lifeline, News
 
 T = TypeVar("T")
-_WAIT_MILLISECONDS = 24 * 3600 * 1000  # A dead peer is noticed by its heartbeat, not by this.
+_WAIT_MILLISECONDS = 7 * 24 * 3600 * 1000  # A dead peer is noticed by other means.
 _rounds: collections.Counter[str] = collections.Counter()
+_lifeline: Lifeline | None = None
+_finished, _leaving = threading.Event(), threading.RLock()
+
+stop_listeners: list[Callable[[], None]] = []
+"""Called in another thread when another process has called `ask_all_to_stop`."""
 
 
-def connect(server_addr: str | None, num_hosts: int | None, host_idx: int | None) -> None:
-    given = [value is not None for value in (server_addr, num_hosts, host_idx)]
-    if not any(given) or jax.distributed.is_initialized():
-        return
-    if server_addr is None or num_hosts is None or host_idx is None:
-        raise UserError("--server_addr, --num_hosts and --host_idx go together: give all three.")
-    if not 0 <= host_idx < num_hosts:
-        raise UserError(
-            f"--host_idx ({host_idx}) must be from 0 to --num_hosts - 1 ({num_hosts - 1})."
+def connect(place: Place | None, runtime: ConfigDict) -> None:
+    """Joins the job's other processes, if there are any. It must come before any use of JAX."""
+    global _lifeline
+    if place and place.count > 1 and not jax.distributed.is_initialized():
+        if place.index:
+            console.mute()
+        console.say(f"Waiting for {place.count} processes at {place.address}")
+        jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+        jax.distributed.initialize(
+            place.address,
+            place.count,
+            place.index,
+            place.gpus,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=place.address if place.is_loopback else None,
+            initialization_timeout=runtime.connect_timeout_seconds,
+            heartbeat_timeout_seconds=runtime.heartbeat_timeout_seconds,
+            shutdown_timeout_seconds=30,
         )
-    jax.distributed.initialize(
-        server_addr,
-        num_hosts,
-        host_idx,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=server_addr,
-        heartbeat_timeout_seconds=30,
-        shutdown_timeout_seconds=30,
-    )
-    if host_idx:
-        console.mute()
+        _lifeline = Lifeline(place, functools.partial(exchange, "lifeline"), _hear)
+        atexit.register(_finish)
+    if jax.process_count() > 1 and not _lifeline:
+        raise UserError(
+            f"JAX has {jax.process_count()} processes that meshloop did not connect. Give each "
+            "--server_addr, --num_hosts and --host_idx, and leave jax.distributed to meshloop."
+        )
+    if runtime.expected_devices and runtime.expected_devices != jax.device_count():
+        raise UserError(
+            f"The job should have {runtime.expected_devices} devices, but JAX found "
+            f"{jax.device_count()} ({jax.default_backend()}). Is the cuda or tpu extra installed?"
+        )
+
+
+def ask_all_to_stop() -> None:
+    if _lifeline:
+        _lifeline.tell({"stop": True})
+
+
+def leave(reason: str, status: int) -> NoReturn:
+    """Ends this process and all the others at once. Every file is written to survive that."""
+    with _leaving:
+        if _lifeline:
+            _lifeline.tell({"left": _lifeline.name, "reason": reason, "status": status})
+        _exit(reason, status)
+
+
+def _exit(reason: str, status: int) -> NoReturn:
+    with _leaving:
+        try:
+            os.write(2, f"meshloop: {reason}\n".encode(errors="replace"))
+            sys.stdout.flush()
+        finally:
+            os._exit(status)
+
+
+def _hear(news: News) -> None:
+    if _finished.is_set():
+        return
+    if "left" in news:
+        _exit(f"leaving with {news['left']}: {news['reason']}", news["status"])
+    if "lost" in news:
+        _exit(f"{news['lost']} died. Relaunch to go on from the last checkpoint.", 1)
+    for listener in stop_listeners:
+        listener()
+
+
+def _finish() -> None:
+    if error := getattr(sys, "last_value", None):  # A script that called meshloop has crashed.
+        leave(f"{type(error).__name__}: {error}", getattr(error, "exit_status", 1))
+    exchange("exit")
+    _finished.set()
 
 
 def is_leader() -> bool:

@@ -12,8 +12,10 @@ from .mesh import logical_axes, make_mesh
 
 
 class SpmdBackend(Backend):
-    def __init__(self, sizes: Mapping[str, int]) -> None:
-        super().__init__(make_mesh(sizes))
+    def __init__(
+        self, sizes: Mapping[str, int], dcn_sizes: Mapping[str, int] | None = None
+    ) -> None:
+        super().__init__(make_mesh(sizes, dcn_sizes))
         self.name = "SPMD mesh " + " ".join(f"{axis}={n}" for axis, n in self.mesh.shape.items())
 
     @property

@@ -93,8 +93,12 @@ def read_manifest(folder: epath.Path) -> Manifest:
 
 
 def list_files(folder: epath.Path) -> list[str]:
-    paths = (parent / name for parent, _, names in folder.walk() for name in names)
-    return sorted(str(path.relative_to(folder)) for path in paths)
+    def names(path: epath.Path) -> list[str]:
+        if not path.is_dir():
+            return [str(path.relative_to(folder))]
+        return [name for child in path.iterdir() for name in names(child)]
+
+    return sorted(names(folder))
 
 
 def checksums(folder: epath.Path, names: Iterable[str]) -> dict[str, str]:

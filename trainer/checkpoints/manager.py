@@ -82,7 +82,11 @@ class Checkpointer:
             if leader:
                 files.write_json(draft / format.ASSETS, assets)
             names = self._exchange("save", format.list_files(draft) if leader else None)[0]
-            share = format.checksums(draft, names[jax.process_index() :: jax.process_count()])
+            own = names[jax.process_index() :: jax.process_count()]
+            share = format.checksums(draft, own)
+            # Older steps are about to go, so all of this one must survive a power cut.
+            for path in {part for name in own for part in (draft / name, (draft / name).parent)}:
+                files.make_durable(path)
             for checksums in self._exchange("save", share):
                 manifest.checksums.update(checksums)
             if leader:
@@ -114,7 +118,7 @@ class Checkpointer:
 
 
 def move_aside(folder: epath.Path, into: epath.Path) -> epath.Path:
-    into.mkdir(parents=True, exist_ok=True)
+    files.make_folder(into)
     names = (folder.name + (f".{n}" if n else "") for n in itertools.count())
     target = next(into / name for name in names if not (into / name).exists())
     folder.rename(target)
@@ -125,6 +129,10 @@ def clear_unfinished(root: epath.Path) -> None:
     """Removes what a killed trainer was writing or deleting. Only a trainer may call it."""
     for folder in root.glob(f"checkpoint_*{_UNFINISHED}"):
         folder.rmtree()
+    if files.is_remote(root):  # There, one cannot be told from a step that lost its manifest.
+        for folder in root.iterdir():
+            if format.step_of(folder) is not None and not (folder / format.MANIFEST).exists():
+                move_aside(folder, root / "damaged")
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from etils import epath
 
-from ..core import files
+from ..core import files, trees
 from ..core.errors import UserError
 from . import format
 
@@ -40,18 +40,18 @@ class Checkpoint:
     def holds(self, name: str, array: Any) -> bool:
         return self.manifest.arrays.get(name) == [list(array.shape), str(array.dtype)]
 
-    def restore(self, wanted: Mapping[str, Any]) -> dict[str, jax.Array]:
-        """`wanted` maps names to abstract arrays with shardings."""
+    def restore(self, wanted: Mapping[str, Any], dtype: str | None = None) -> dict[str, jax.Array]:
+        """`wanted` maps names to abstract arrays with shardings. Floats are read as `dtype`."""
         import orbax.checkpoint as ocp
 
         for name, array in wanted.items():
             if not self.holds(name, array):
-                shape, dtype = self.manifest.arrays.get(name, ("", "nothing"))
+                shape, stored = self.manifest.arrays.get(name, ("", "nothing"))
                 raise UserError(
                     f"The model needs {name} as {array.dtype}{list(array.shape)}, "
-                    f"but {self.path} holds {dtype}{shape}."
+                    f"but {self.path} holds {stored}{shape}."
                 )
-        item = dict(wanted)
+        item = trees.with_float_dtype(dict(wanted), dtype)
         restore_args = ocp.checkpoint_utils.construct_restore_args(item)
         with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as orbax:
             args = ocp.args.PyTreeRestore(item, restore_args=restore_args, partial_restore=True)

@@ -1,8 +1,10 @@
 """What the user sees: short lines, and a progress bar when stderr is a terminal."""
 
+import contextlib
 import re
 import sys
 import time
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 from tqdm import tqdm
@@ -15,6 +17,16 @@ def mute() -> None:
     """Silences this process: in a cluster, the first one speaks for all."""
     global _muted
     _muted = True
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    global _muted
+    before, _muted = _muted, True
+    try:
+        yield
+    finally:
+        _muted = before
 
 
 def say(text: str) -> None:
@@ -35,8 +47,17 @@ def format_metrics(metrics: dict[str, Any]) -> str:
     return "  ".join(f"{name} {value}" for name, value in shown.items())
 
 
+def table(rows: Sequence[Sequence[Any]]) -> str:
+    cells = [[f"{x:.5g}" if isinstance(x, float) else str(x) for x in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
 class Progress:
     """A bar on a terminal; elsewhere a plain line every few seconds. Quick work shows nothing."""
+
+    last_advance = 0.0
+    """When any of them last advanced."""
 
     def __init__(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
         self._label, self._total, self._unit = label, total, unit
@@ -59,6 +80,7 @@ class Progress:
 
     def advance(self, amount: int = 1) -> None:
         self._done += amount
+        Progress.last_advance = time.monotonic()
         if self._started is None:  # The first part includes compiling, which says nothing of pace.
             self._first, self._started = self._done, time.monotonic()
         if self._bar is not None:

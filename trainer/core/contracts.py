@@ -62,6 +62,21 @@ class Dataset(abc.ABC):
         and a record for each example."""
         return {}, ()
 
+    def pictures(self, records: list[Record]) -> dict[str, Any]:
+        """Images for TensorBoard, each uint8 [height, width, channels], given the first records."""
+        return {}
+
+    def for_inference(self) -> "Dataset":
+        """The same examples, with no two in one row."""
+        return self
+
+    def first_row_of(self, example: int) -> int:
+        return example
+
+    def records(self, first_example: int, rows: Iterator[Record]) -> Iterator[Record]:
+        """A record for each example from `first_example` on, given each row's labels and outputs."""
+        return ({"id": number, **row} for number, row in enumerate(rows, first_example))
+
 
 class WeightSource(Protocol):
     """Published weights that a model starts from."""

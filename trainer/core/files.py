@@ -2,14 +2,20 @@
 
 import contextlib
 import hashlib
+import importlib.util
 import json
 import math
 import os
+import pathlib
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from typing import IO, Any
 
 from etils import epath
+
+from .errors import UserError
 
 
 def is_remote(path: epath.PathLike) -> bool:
@@ -17,7 +23,37 @@ def is_remote(path: epath.PathLike) -> bool:
 
 
 def resolve(path: epath.PathLike) -> epath.Path:
-    return epath.Path(path if is_remote(path) else os.path.realpath(os.path.expanduser(path)))
+    if not is_remote(path):
+        return epath.Path(os.path.realpath(os.path.expanduser(path)))
+    if not str(path).startswith("gs://"):
+        raise UserError(f"{path}: only local paths and gs:// are supported.")
+    if not importlib.util.find_spec("gcsfs"):
+        raise UserError(f"{path} needs meshloop's 'gcs' extra: pip install '.[gcs]'.")
+    import fsspec
+
+    # Other processes write to the bucket, so a remembered listing would be stale.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    return epath.Path(path)
+
+
+def make_folder(path: epath.Path) -> None:
+    """In a bucket, a folder exists only while it holds a file."""
+    if not is_remote(path):
+        path.mkdir(parents=True, exist_ok=True)
+    elif not path.exists():
+        (path / ".keep").write_bytes(b"")
+
+
+def publish(draft: str | os.PathLike[str], path: epath.Path, durable: bool = True) -> None:
+    """Gives a whole local file its final name, which may be in a bucket."""
+    if is_remote(path):
+        with open(draft, "rb") as source, path.open("wb") as target:
+            shutil.copyfileobj(source, target)
+        os.unlink(draft)
+        return
+    if durable:
+        make_durable(draft)
+    os.replace(draft, path)
 
 
 def make_durable(path: epath.PathLike) -> None:
@@ -33,14 +69,13 @@ def make_durable(path: epath.PathLike) -> None:
 @contextlib.contextmanager
 def atomic_writer(path: epath.Path, durable: bool = True) -> Iterator[IO[bytes]]:
     """Readers see the old content or all of the new."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    folder = pathlib.Path(tempfile.gettempdir() if is_remote(path) else path.parent)
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / f".{path.name}.{uuid.uuid4().hex[:8]}.tmp"
     try:
         with draft.open("wb") as file:
             yield file
-        if durable:
-            make_durable(draft)
-        draft.replace(path)
+        publish(draft, path, durable)
     finally:
         draft.unlink(missing_ok=True)
 

@@ -10,24 +10,36 @@ from ml_collections import ConfigDict
 from . import values
 from .errors import UserError, unknown
 
-_SETTINGS: dict[str, tuple[Any, Any]] = {
+Table = dict[str, tuple[Any, Any]]
+"""Each setting's type and default."""
+
+SETTINGS: Table = {
     "cache_dir": (str, ""),
     "compile_cache": (bool, True),
     "tune_allocator": (bool, True),
     "prefetch_batches": (values.Count, 4),
     "follow_timeout_seconds": (values.Positive, 600.0),
     "poll_seconds": (values.Positive, 0.5),
+    "profile_steps": (list[values.Count], []),
+    "detect_cluster": (bool, True),
+    "expected_devices": (values.Natural, 0),
+    "connect_timeout_seconds": (values.Count, 600),
+    "heartbeat_timeout_seconds": (values.Count, 40),
+    "watchdog_seconds": (values.Positive, 600.0),
+    "watchdog_exits": (bool, False),
 }
 
 
-def make_runtime(overrides: Mapping[str, Any] | ConfigDict | None = None) -> ConfigDict:
-    runtime = ConfigDict({key: default for key, (_, default) in _SETTINGS.items()}).lock()
+def make_runtime(
+    overrides: Mapping[str, Any] | ConfigDict | None = None, settings: Table = SETTINGS
+) -> ConfigDict:
+    found = {key: default for key, (_, default) in settings.items()}
     for key, value in (overrides or {}).items():
-        if key not in _SETTINGS:
-            raise unknown("runtime setting", key, _SETTINGS)
+        if key not in settings:
+            raise unknown("runtime setting", key, settings)
         read = values.parse if isinstance(value, str) else values.check
-        runtime[key] = read(f"runtime.{key}", value, _SETTINGS[key][0])
-    return runtime
+        found[key] = read(f"runtime.{key}", value, settings[key][0])
+    return ConfigDict(found, convert_dict=False).lock()
 
 
 def cache_folder(runtime: ConfigDict, name: str) -> pathlib.Path:

@@ -36,3 +36,10 @@ def matching(knob: str, pattern: str, names: Iterable[str]) -> list[str]:
     if not found:
         raise UserError(f"{knob}: '{pattern}' matches no weight. Some are: {', '.join(names[:6])}.")
     return found
+
+
+def with_float_dtype(layout: Tree, dtype: str | None) -> Tree:
+    """For abstract arrays."""
+    return jax.tree.map(
+        lambda x: x.update(dtype=dtype) if dtype and x.dtype.kind == "f" else x, layout
+    )

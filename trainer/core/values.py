@@ -33,6 +33,7 @@ Positive = Annotated[float, Range(above=0)]
 NonNegative = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, below=1)]
 Seed = Annotated[int, Range(0, 2**32 - 1)]
+FloatName = Literal["float32", "bfloat16", "float16"]
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _UNIONS = (typing.Union, types.UnionType)

@@ -5,17 +5,31 @@ from typing import Any
 
 from ..core.errors import UserError
 
-_ALL_FIELDS = {"text", "prompt", "completion", "messages", "choices", "label", "id", "reference"}
+_ALL_FIELDS = {
+    "text",
+    "prompt",
+    "completion",
+    "messages",
+    "choices",
+    "label",
+    "id",
+    "reference",
+    "image",
+}
 
 
 class Columns:
     """Names match whatever their letter case and surrounding spaces."""
 
     def __init__(
-        self, shapes: Sequence[Sequence[str]], optional: Iterable[str], renames: Mapping[str, str]
+        self,
+        shapes: Sequence[Sequence[str]],
+        optional: Iterable[str],
+        renames: Mapping[str, str],
+        keep_others: bool = False,
     ) -> None:
         """A row needs all the fields of one of `shapes`. `renames` maps columns to fields."""
-        self.shapes = shapes
+        self.shapes, self._keeps_others = shapes, keep_others
         self.fields = {*optional, *(field for shape in shapes for field in shape)}
         known = self.fields | _ALL_FIELDS
         renamed = {}
@@ -31,7 +45,8 @@ class Columns:
         self._field_of = {c: f for c, f in (own_names | renamed).items() if f in self.fields}
 
     def field_of(self, column: str) -> str | None:
-        return self._field_of.get(column.strip().lower())
+        is_carried = self._keeps_others and column and column not in self.fields
+        return self._field_of.get(column.strip().lower(), column if is_carried else None)
 
     def suffice(self, names: Iterable[str]) -> bool:
         found = set(map(self.field_of, names))

@@ -44,13 +44,13 @@ def open_corpora(
     tokenizer: Tokenizer | None,
     vocab_size: int,
     token_dtype: str,
-    training: bool,
+    purpose: str,
     runtime: ConfigDict,
 ) -> list[Corpus]:
     """One corpus for all the text in `source`, then one for each token file."""
     parts = source.parts()
     texts = [part for part in parts if not part.holds_tokens]
-    corpora = [_tokenized(source, texts, tokenizer, training, runtime)] if texts else []
+    corpora = [_tokenized(source, texts, tokenizer, purpose, runtime)] if texts else []
     return corpora + [
         _token_file(part, vocab_size, token_dtype, runtime) for part in parts if part.holds_tokens
     ]
@@ -60,7 +60,7 @@ def _tokenized(
     source: Source,
     parts: list[Part],
     tokenizer: Tokenizer | None,
-    training: bool,
+    purpose: str,
     runtime: ConfigDict,
 ) -> Corpus:
     if tokenizer is None:
@@ -69,13 +69,13 @@ def _tokenized(
         )
     content = files.digest([part.fingerprint(runtime) for part in parts], source.columns)
     formats = [suffix_of(epath.Path(part.name)) for part in parts]
-    key = files.digest(_CACHE_VERSION, content, formats, tokenizer.fingerprint, training)
+    key = files.digest(_CACHE_VERSION, content, formats, tokenizer.fingerprint, purpose)
     folder = built_once(
         cache_folder(runtime, "tokens") / key,
-        lambda draft: write_corpus(draft, source, parts, tokenizer, training),
+        lambda draft: write_corpus(draft, source, parts, tokenizer, purpose),
     )
     facts = json.loads((folder / "corpus.json").read_text())
-    if facts["dropped"]:
+    if facts["dropped"] and purpose != "infer":
         console.say(
             f"{source.knob}: dropped {facts['dropped']:,} rows that have no token to learn from; "
             f"the first is {facts['first_dropped']}."

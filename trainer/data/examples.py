@@ -32,8 +32,8 @@ class Example(NamedTuple):
     """Spans of characters; None is the whole text."""
 
 
-def example_columns(source: Source) -> Columns:
-    return Columns(_SHAPES, ["id"], source.columns)
+def example_columns(source: Source, keep_others: bool = False) -> Columns:
+    return Columns(_SHAPES, ["id"], source.columns, keep_others)
 
 
 def examples_of(row: dict[str, Any], tokenizer: Tokenizer, training: bool) -> list[Example]:

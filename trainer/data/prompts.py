@@ -1,12 +1,14 @@
 """The inputs of decoding."""
 
 import dataclasses
+import os
 from collections.abc import Iterable, Iterator, Sequence
 
 from ml_collections import ConfigDict
 
 from ..core import files
 from ..core.errors import UserError
+from .cache import content_digest
 from .columns import Columns
 from .readers import Row
 from .sources import Source
@@ -25,14 +27,18 @@ class PromptSet:
     def prepare(self, runtime: ConfigDict, settings: Iterable[str]) -> str:
         """Reads every row once, so that a broken file is found before any work is done. Rows may
         set any of `settings`."""
-        optional = ["id", "reference", "completion", *settings]
+        optional = ["id", "image", "reference", "completion", *settings]
         self._columns = Columns(_SHAPES, optional, self.source.columns)
         self._parts = self.source.parts() if self.source.files or not self.prompts else []
-        self.count = sum(1 for _ in self.rows())
+        self.count, images = 0, ""
+        for _, row in self.rows():
+            self.count += 1
+            if isinstance(row.get("image"), str) and os.path.isfile(row["image"]):
+                images = files.digest(images, content_digest(files.resolve(row["image"]), runtime))
         if not self.count:
             raise UserError(f"{self.source.knob}: {self._parts[0].name} has no prompts.")
         contents = [part.fingerprint(runtime) for part in self._parts]
-        return files.digest(contents or self.prompts, self.source.columns)
+        return files.digest(contents or self.prompts, self.source.columns, images)
 
     def rows(self) -> Iterator[Row]:
         if not self._parts:

@@ -30,11 +30,13 @@ class Rows(abc.ABC):
     def read(self, rows: np.ndarray, draws: np.ndarray, length: int) -> Batch:
         index, starts = self.locate(rows, draws, length)
         corpus, real, columns = self.corpus, index >= 0, np.arange(length, dtype=np.int32)
-        scored = real if corpus.scored is None else corpus.scored[index + 1] & real
+        following = np.minimum(index + 1, len(corpus.tokens) - 1)
+        scored = real & (following > index)
+        scored = scored if corpus.scored is None else corpus.scored[following] & scored
         starts[:, 0] = True
         return {
             "inputs": (corpus.tokens[index] * real).astype(np.int32),
-            "targets": (corpus.tokens[index + 1] * real).astype(np.int32),
+            "targets": (corpus.tokens[following] * real).astype(np.int32),
             "weights": scored.astype(np.float32),
             "segment_ids": np.cumsum(starts, axis=1, dtype=np.int32) * real,
             "positions": (columns - np.maximum.accumulate(columns * starts, axis=1)) * real,
@@ -67,13 +69,15 @@ class PackedRows(Rows):
     """Whole examples, several to a row where they fit.
 
     A document that is too long becomes consecutive windows. So does any example in evaluation;
-    in training, a prompt with its answer is truncated instead.
+    in training, a prompt with its answer is truncated instead. For inference, an example that fits
+    has its last token as an input too.
     """
 
-    def __init__(self, corpus: Corpus, length: int, training: bool, packing: bool) -> None:
-        self.corpus, self._length, self._training = corpus, length, training
+    def __init__(self, corpus: Corpus, length: int, purpose: str, packing: bool) -> None:
+        self.corpus, self._length = corpus, length
+        self._training, self._whole = purpose == "train", purpose == "infer"
         self.facts = {"too_long": 0, "dropped": 0, "row_length": length}
-        name = f"rows-{length}-{training:d}{packing:d}"
+        name = f"rows-{length}-{purpose}-{packing:d}"
         folder = built_once(corpus.folder / name, lambda draft: self._plan(draft, packing))
         self.facts = json.loads((folder / "rows.json").read_text())
         self._spans = mapped(folder / "spans.bin", np.int64).reshape(-1, 2)
@@ -92,12 +96,16 @@ class PackedRows(Rows):
             starts[place, columns] = True
         return index, starts
 
+    def examples_of_rows(self) -> np.ndarray:
+        """Without packing, the example that each row is part of."""
+        return np.searchsorted(self.corpus.examples["end"], self._spans[:, 0], side="right")
+
     def _plan(self, folder: pathlib.Path, packing: bool) -> None:
         ends = self.corpus.examples["end"]
         row_length = self._length
         if not self._training:
             # Short examples pack as well into short rows, whose attention costs less.
-            longest = int(np.diff(ends, prepend=0).max()) - 1
+            longest = int(np.diff(ends, prepend=0).max()) - 1 + self._whole
             row_length = min(row_length, max(-(-longest // 64) * 64, 256 if packing else 0))
         with (
             (folder / "spans.bin").open("wb") as spans,
@@ -120,7 +128,7 @@ class PackedRows(Rows):
         for end, kind in corpus.examples[examples.start : examples.stop][["end", "kind"]].tolist():
             last = end - 1
             if last - start <= length:
-                yield start, last - start
+                yield start, min(last - start + self._whole, length)
             elif kind == Kind.DOCUMENT:
                 yield from ((at, min(length, last - at)) for at in range(start, last, length))
             else:
@@ -128,7 +136,11 @@ class PackedRows(Rows):
                 # Windows counted from the end give the answer as much of its prompt as fits.
                 stops = [start + length] if self._training else range(last, start, -length)
                 spans = [(max(stop - length, start), stop) for stop in stops]
-                kept = [(a, b - a) for a, b in spans if corpus.scored[a + 1 : b + 1].any()]
+                kept = [
+                    (a, b - a)
+                    for a, b in (spans[::-1] if self._whole else spans)
+                    if self._whole or corpus.scored[a + 1 : b + 1].any()
+                ]
                 self.facts["too_long" if kept else "dropped"] += 1
                 yield from kept
             start = end

@@ -36,7 +36,7 @@ class Source:
     files: Any
     columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
     tfds_data_dir: str | None = None
-    tfds_download: bool = False
+    tfds_download: bool | str = False
 
     def mixture(self) -> list[tuple["Source", float]]:
         """`files` may map paths to weights; otherwise it is a mixture of one."""
@@ -70,7 +70,7 @@ class Source:
         ]
 
     def _expand(self, spec: str) -> list[epath.Path]:
-        path = epath.Path(spec)
+        path = files.resolve(spec) if files.is_remote(spec) else epath.Path(spec)
         if path.is_dir():
             raise UserError(
                 f"{self.knob}: {spec} is a folder. Name its files, as in '{path}/*.txt'."

@@ -2,9 +2,7 @@
 
 import dataclasses
 import itertools
-import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -13,6 +11,7 @@ from ..core import console, files
 from ..core.contracts import Batch, Dataset, Record
 from ..core.errors import UserError
 from .corpus import Corpus, open_corpora
+from .order import shuffled
 from .rows import PackedRows, Rows, StreamRows
 from .scoring import Scoreboard
 from .sources import Source
@@ -34,8 +33,18 @@ class TextDataset(Dataset):
     packing: bool = True
     token_dtype: str = "uint16"
 
+    @property
+    def purpose(self) -> str:
+        return "train" if self.is_training else "eval"
+
     def check(self) -> None:
         self.source.parts()
+
+    def for_inference(self) -> Dataset:
+        from .text_examples import TextExamples
+
+        given = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return TextExamples(**given | {"packing": False})
 
     def prepare(self, runtime: ConfigDict) -> str:
         self._tables: list[Rows] = []
@@ -43,7 +52,7 @@ class TextDataset(Dataset):
         contents = []
         for source, weight in self.source.mixture():
             first = sum(table.count for table in self._tables)
-            arguments = self.tokenizer, self.vocab_size, self.token_dtype, self.is_training
+            arguments = self.tokenizer, self.vocab_size, self.token_dtype, self.purpose
             corpora = open_corpora(source, *arguments, runtime)
             self._tables += map(self._cut, corpora)
             self._shares.append((range(first, sum(table.count for table in self._tables)), weight))
@@ -57,7 +66,7 @@ class TextDataset(Dataset):
 
     def batches(self, start: int, rows: range) -> Iterator[Batch]:
         # A row of a single document needs no mask beyond the causal one, which is faster.
-        is_packed = any(
+        is_packed = self.purpose == "infer" or any(
             len(t.corpus.examples) > 1 or not t.corpus.only_documents for t in self._tables
         )
         for numbers, draws in self._row_numbers(start, rows):
@@ -89,7 +98,7 @@ class TextDataset(Dataset):
     def _cut(self, corpus: Corpus) -> Rows:
         if self.is_training and self.packing and corpus.only_documents:
             return StreamRows(corpus, self.seq_len)
-        table = PackedRows(corpus, self.seq_len, self.is_training, self.packing)
+        table = PackedRows(corpus, self.seq_len, self.purpose, self.packing)
         too_long, dropped = table.facts["too_long"], table.facts["dropped"]
         if too_long or dropped:
             fate = f"{too_long:,} truncated, {dropped:,} dropped with no token left to learn from"
@@ -105,7 +114,7 @@ class TextDataset(Dataset):
 
     def _row_numbers(self, start: int, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each batch, the given rows' numbers across all tables, and their epochs' draws."""
-        order = self._shuffled() if self.is_training else None
+        order = shuffled(self._shares, self.seed) if self.is_training else None
         for first in itertools.count(start, self.batch_size):
             places = range(first + rows.start, first + rows.stop)
             if order is not None:
@@ -116,21 +125,6 @@ class TextDataset(Dataset):
                 return
             numbers, draws = np.array(pairs, np.int64).reshape(-1, 2).T
             yield numbers, draws
-
-    def _shuffled(self) -> Any:
-        import grain
-
-        def endless(numbers: range, share: int) -> Any:
-            def with_draw(place: int, number: int) -> tuple[int, int]:
-                epoch = place // len(numbers)
-                return number, zlib.crc32(f"{self.seed} {share} {epoch}".encode())
-
-            rows = grain.MapDataset.range(numbers.start, numbers.stop)
-            return rows.shuffle((self.seed + share) % 2**32).repeat().map_with_index(with_draw)
-
-        streams = [endless(numbers, share) for share, (numbers, _) in enumerate(self._shares)]
-        weights = [weight for _, weight in self._shares]
-        return streams[0] if len(streams) == 1 else grain.MapDataset.mix(streams, weights)
 
     def _by_table(self, numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         tables = np.searchsorted(self._firsts, numbers, side="right") - 1

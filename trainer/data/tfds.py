@@ -11,13 +11,13 @@ from ml_collections import ConfigDict
 
 from ..core import files
 from ..core.errors import UserError
-from . import readers
+from . import mnist, readers
 from .cache import content_digest
 from .columns import Columns
 
 
 class Split:
-    def __init__(self, spec: str, data_dir: str | None, download: bool) -> None:
+    def __init__(self, spec: str, data_dir: str | None, download: bool | str) -> None:
         self._spec = spec
         name, _, self._split = spec.removeprefix("tfds:").partition("@")
         if not self._split:
@@ -68,7 +68,7 @@ def _records(file_format: str, path: str) -> Iterator[bytes]:
         raise UserError(f"{path} is in {file_format}. Prepare it as array_record or parquet.")
 
 
-def _builder(name: str, data_dir: str | None, download: bool) -> Any:
+def _builder(name: str, data_dir: str | None, download: bool | str) -> Any:
     try:
         import tensorflow_datasets as tfds
     except ImportError:
@@ -85,7 +85,9 @@ def _builder(name: str, data_dir: str | None, download: bool) -> Any:
     try:
         return read_only_builder.builder_from_files(name, data_dir=data_dir)
     except (registered.DatasetNotFoundError, ValueError):
-        if not download:
+        if name == "mnist" and download:
+            return mnist.prepare(data_dir, mnist.DOWNLOAD if download is True else download)
+        if download is not True:
             raise UserError(
                 f"The TFDS dataset '{name}' is not prepared in {data_dir}. Point --tfds_data_dir "
                 "at it, or download it with --fdl.tfds_download=true."

@@ -44,14 +44,16 @@ class _Piece(NamedTuple):
 
 
 def write_corpus(
-    folder: pathlib.Path, source: Source, parts: list[Part], tokenizer: Tokenizer, training: bool
+    folder: pathlib.Path, source: Source, parts: list[Part], tokenizer: Tokenizer, purpose: str
 ) -> None:
+    """`purpose` is train, eval, or infer, which keeps examples that have nothing to score."""
+    training = purpose == "train"
     with contextlib.ExitStack() as stack:
         names = ("tokens.bin", "scored.bin", "examples.bin", "ids.jsonl")
         *outputs, ids = (stack.enter_context((folder / name).open("wb")) for name in names)
         progress = stack.enter_context(console.Progress(f"tokenizing {source.knob}", None, "byte"))
         pool = stack.enter_context(concurrent.futures.ThreadPoolExecutor(1))
-        builder = _Builder(tokenizer, training)
+        builder = _Builder(tokenizer, purpose)
 
         def pieces() -> Iterator[_Piece]:
             columns = example_columns(source)
@@ -153,9 +155,9 @@ def _encode(tokenizer: Tokenizer, batch: list[_Piece]) -> list[tuple[_Piece, lis
 class _Builder:
     """Frames encoded pieces with their special tokens, and marks the tokens that have a loss."""
 
-    def __init__(self, tokenizer: Tokenizer, training: bool) -> None:
-        self._tokenizer = tokenizer
-        self._ending = tokenizer.eos_ids[:1] if training else ()
+    def __init__(self, tokenizer: Tokenizer, purpose: str) -> None:
+        self._tokenizer, self._keeps_all = tokenizer, purpose == "infer"
+        self._ending = tokenizer.eos_ids[:1] if purpose == "train" else ()
         self._token_bytes = functools.cache(lambda token: len(tokenizer.decode([token]).encode()))
         self._bytes = 0
         self.dtype = "H" if tokenizer.vocab_size <= 2**16 else "I"
@@ -168,7 +170,7 @@ class _Builder:
         for piece, ids, offsets in batch:
             kind, text, spans = piece.example
             framed, scored = self._frame(piece, ids[piece.overlap :], offsets)
-            if piece.is_first and piece.is_last and not (ids and 1 in scored):
+            if piece.is_first and piece.is_last and not (ids and (self._keeps_all or 1 in scored)):
                 if kind >= Kind.WRONG_CHOICE:
                     raise UserError(f"{piece.where}: a choice has no token to score.")
                 self.dropped += 1

@@ -15,7 +15,7 @@ from ..core.contracts import Tree
 from ..core.errors import UserError
 from ..layers.paged_cache import Placement
 from ..layers.quantized import scale_for
-from ..models.decoder import Decoder
+from ..models.decoder import Decoder, Soft
 from .programs import Pool, outer_params, programs_for
 from .sampling import Sampled, Slot, make_slot
 from .settings import EngineSettings, Sampling
@@ -40,6 +40,8 @@ class Span(NamedTuple):
     slot: int = 0
     targets: Sequence[int] | None = None
     """In a prefill, the tokens that follow each of `tokens`, to get their log-probabilities."""
+    image: np.ndarray | None = None
+    """In a prefill, the pixels that the sequence's first `image_tokens` positions stand for."""
 
 
 class Engine:
@@ -70,6 +72,8 @@ class Engine:
                 f"the model's {self._shape.context} positions."
             )
         self.vocab_size = real_vocab_size or self._shape.vocab_size
+        self.image_tokens = getattr(model, "image_tokens", 0)
+        self.image_shape = model.encoder.image_shape if self.image_tokens else None
         self._mesh = mesh
         architecture = dataclasses.replace(
             self._shape, context=max(self.context, self._shape.context)
@@ -118,32 +122,31 @@ class Engine:
         """Fills the spans' pages, in order, so a span may read pages that an earlier one fills.
         Returns the log-probabilities of each span's `targets`."""
         chunks = [
-            (
-                index,
-                Span(
-                    span.tokens[part],
-                    span.start + at,
-                    span.pages,
-                    0,
-                    span.targets and span.targets[part],
-                ),
-            )
+            (index, _part_of(span, slice(at, at + self._chunk)))
             for index, span in enumerate(spans)
             for at in range(0, len(span.tokens), self._chunk)
-            for part in [slice(at, at + self._chunk)]
         ]
+        outer = outer_params(self.params)
+        images = {
+            index: np.asarray(self._programs.embed_images(outer, span.image[None]))[0]
+            for index, span in enumerate(spans)
+            if span.image is not None and span.start < self.image_tokens
+        }
         pools = self._with_room(state.pools, spans)
         scored: list[list[float]] = [[] for _ in spans]
         at = 0
         while at < len(chunks):
             size = self._prefill_size(len(chunks) - at)
             owners, rows = zip(*chunks[at : at + size], strict=True)
+            soft = (
+                self._soft([images.get(owner) for owner in owners], rows, size) if images else None
+            )
             x, pools = self._programs.forward(
-                self.params, pools, *self._batch(rows, size, self._chunk)
+                self.params, pools, *self._batch(rows, size, self._chunk), soft
             )
             if any(row.targets for row in rows):
                 targets = _padded([row.targets or () for row in rows], size, self._chunk)
-                logprobs = np.asarray(self._programs.score(outer_params(self.params), x, targets))
+                logprobs = np.asarray(self._programs.score(outer, x, targets))
                 for owner, row, found in zip(owners, rows, logprobs, strict=False):
                     scored[owner] += found[: len(row.targets or ())].tolist()
             at += size
@@ -168,7 +171,7 @@ class Engine:
         size = next(size for size in self._generate_sizes if size >= len(spans))
         tokens, placement = self._batch(spans, size, 1)
         x, pools = self._programs.forward(
-            self.params, self._with_room(state.pools, spans), tokens, placement
+            self.params, self._with_room(state.pools, spans), tokens, placement, None
         )
         most = self._generate_sizes[-1]
         rows = [(span.tokens[0], span.slot, span.start) for span in spans]
@@ -221,6 +224,15 @@ class Engine:
         table = _padded([span.pages for span in spans], size, self._blocks * self._pages_in_block)
         placement = Placement(starts, lengths, table.reshape(size, self._blocks, -1))
         return _padded([span.tokens for span in spans], size, length), placement
+
+    def _soft(self, images: Sequence[np.ndarray | None], spans: Sequence[Span], size: int) -> Soft:
+        vectors = np.zeros((size, self._chunk, self._shape.model_dim), np.float32)
+        present = np.zeros(vectors.shape[:2], bool)
+        for row, (image, span) in enumerate(zip(images, spans, strict=True)):
+            if image is not None:
+                part = image[span.start : span.start + self._chunk]
+                vectors[row, : len(part)], present[row, : len(part)] = part, True
+        return Soft(vectors, present)
 
     def _prefill_size(self, rows: int) -> int:
         """On the CPU a padding row costs as much as a real one, so a second call may be cheaper."""
@@ -278,6 +290,11 @@ class Engine:
 
 
 _IDLE = Sampling()
+
+
+def _part_of(span: Span, part: slice) -> Span:
+    targets = span.targets and span.targets[part]
+    return span._replace(tokens=span.tokens[part], start=span.start + part.start, targets=targets)
 
 
 def _padded(rows: Sequence[Sequence[int]], count: int, length: int) -> np.ndarray:

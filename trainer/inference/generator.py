@@ -9,6 +9,7 @@ from ..core.contracts import Record
 from ..core.errors import UserError
 from ..data import chat
 from ..data.examples import json_field, text_field
+from ..data.images import read_image
 from ..data.readers import Cell
 from ..data.tokenizers import Tokenizer
 from .engine import Engine
@@ -79,9 +80,13 @@ class TextGenerator:
             ]
             sampling.eos_ids = [] if sampling.ignore_eos else known
         sampling.check_sampling(scheduler.engine.vocab_size)
+        image = _image(row, scheduler.engine)
+        prompt = [0] * scheduler.engine.image_tokens + prompt if prompt else prompt
         scheduler.check(len(prompt), sampling.max_new_tokens)
         kind = BeamSearch if sampling.num_beams > 1 and sampling.max_new_tokens else Samples
-        return kind(Request(prompt, sampling, seed, is_text, on_text), scheduler, self._tokenizer)
+        return kind(
+            Request(prompt, sampling, seed, is_text, on_text, image), scheduler, self._tokenizer
+        )
 
     def step(self) -> None:
         for scheduler in self.schedulers:
@@ -117,3 +122,9 @@ class TextGenerator:
             raise UserError("The prompt is not valid Unicode.") from None
         ids = tokenizer.encode(text)
         return ids if is_chat or not ids else [*tokenizer.missing_prefix(ids), *ids], True
+
+
+def _image(row: Record, engine: Engine) -> Any:
+    if ("image" in row) != bool(engine.image_shape):
+        raise UserError(f"This model {'needs an' if engine.image_shape else 'takes no'} image.")
+    return engine.image_shape and read_image(row["image"], engine.image_shape)

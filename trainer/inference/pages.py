@@ -69,9 +69,10 @@ class PagePool:
         return pages
 
 
-def page_keys(tokens: Sequence[int], page_size: int) -> list[bytes]:
-    """For each page, the last perhaps partial, a digest of all tokens up to its end."""
-    digest, keys = hashlib.blake2b(digest_size=16), []
+def page_keys(tokens: Sequence[int], page_size: int, context: bytes = b"") -> list[bytes]:
+    """For each page, the last perhaps partial, a digest of all tokens up to its end, and of
+    whatever else they stand for."""
+    digest, keys = hashlib.blake2b(context, digest_size=16), []
     for start in range(0, len(tokens), page_size):
         digest.update(array.array("i", tokens[start : start + page_size]))
         keys.append(digest.digest())

@@ -38,6 +38,7 @@ class Programs:
         self.forward: Any = self._forward
         if fuse_layers:
             self.forward = self._compile(self._forward, (self.whole, pools), "pools")
+        self.embed_images = self._compile(self._embed_images, self.whole)
         self.logits = self._compile(self._last_logits, self.whole)
         self.score = self._compile(self._score, self.whole)
         self.sample = self._compile(self._sample, self.whole, "slots")
@@ -55,21 +56,26 @@ class Programs:
         return jax.jit(traced, out_shardings=outputs, donate_argnames=donate)
 
     def _forward(
-        self, params: Tree, pools: list[Pool], tokens: Any, placement: Placement
+        self, params: Tree, pools: list[Pool], tokens: Any, placement: Placement, soft: Any
     ) -> tuple[jax.Array, list[Pool]]:
-        x, layout, placement = self._embed(outer_params(params), tokens, placement)
+        x, layout, placement = self._embed(outer_params(params), tokens, placement, soft)
         updated = []
         for index, pool in enumerate(pools):
             x, pool = self._layer(params[f"layer_{index}"], pool, x, layout, placement)
             updated.append(pool)
         return x, updated
 
-    def _embed_tokens(self, params: Tree, tokens: jax.Array, placement: Placement) -> Any:
+    def _embed_tokens(
+        self, params: Tree, tokens: jax.Array, placement: Placement, soft: Any
+    ) -> Any:
         last = self._model.config.architecture.context - 1
         positions = jnp.minimum(placement.starts[:, None] + jnp.arange(tokens.shape[1]), last)
         return *self._model.apply(
-            {"params": params}, tokens, positions, method="embed_tokens"
+            {"params": params}, tokens, positions, soft, method="embed_tokens"
         ), placement
+
+    def _embed_images(self, params: Tree, images: jax.Array) -> Any:
+        return self._model.apply({"params": params}, images, method="embed_images")
 
     def _run_layer(
         self, params: Tree, pool: Pool, x: jax.Array, layout: Any, placement: Placement

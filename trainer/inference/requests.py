@@ -23,6 +23,7 @@ class Request:
     prompt_is_text: bool = True
     on_text: Callable[[str], Any] | None = None
     """Receives the first sample's text piece by piece."""
+    image: Any = None
 
 
 class Answer(abc.ABC):
@@ -65,7 +66,12 @@ class Samples(Answer):
                 np.random.SeedSequence(request.seed, spawn_key=[number]).generate_state(2).tolist()
             )
             generation = Generation(
-                list(request.prompt), len(request.prompt), request.sampling, key, self
+                list(request.prompt),
+                len(request.prompt),
+                request.sampling,
+                key,
+                self,
+                request.image,
             )
             scheduler.submit(generation)
             self._generations.append(generation)
@@ -92,7 +98,8 @@ class Samples(Answer):
         if generation.sampling.top_logprobs:
             record["top_logprobs"] = generation.top_logprobs[:count]
         if generation.prompt_logprobs is not None:
-            record["prompt_logprobs"] = [None, *generation.prompt_logprobs]
+            skipped = self._scheduler.engine.image_tokens
+            record["prompt_logprobs"] = [None, *generation.prompt_logprobs][skipped:]
         self._records[generation] = record
         if len(self._records) == len(self._generations):
             samples = [self._records[item] for item in self._generations]
@@ -162,7 +169,8 @@ class BeamSearch(Answer):
         prompts = [self.request.prompt + beam.tokens for beam in beams]
         self._beams, self._pending = beams, len(beams)
         self._generations = [
-            Generation(tokens, len(tokens), step, owner=self) for tokens in prompts
+            Generation(tokens, len(tokens), step, owner=self, image=self.request.image)
+            for tokens in prompts
         ]
         for generation in self._generations:
             self._scheduler.submit(generation, urgent=length > 0)

@@ -22,6 +22,7 @@ class Generation:
     sampling: Sampling
     key: Sequence[int] = (0, 0)
     owner: Any = None
+    image: Any = None
     finish_reason: str | None = None
     logprobs: list[float] = dataclasses.field(default_factory=list)
     top_logprobs: list[list[tuple[int, float]]] = dataclasses.field(default_factory=list)
@@ -205,9 +206,8 @@ class Scheduler:
         start = len(known) if partial else len(shared) * size
         self.statistics.reused += start
         self.statistics.prefilled += len(known) - start
-        span = Span(
-            known[start:], start, item.pages, targets=item.tokens[1:] if must_score else None
-        )
+        targets = item.tokens[1:] if must_score else None
+        span = Span(known[start:], start, item.pages, targets=targets, image=item.image)
         return span, [(source, item.pages[len(shared)]) for source in partial]
 
     def _guess(self, item: Generation) -> list[int]:
@@ -237,11 +237,10 @@ class Scheduler:
 
     def _keys(self, item: Generation) -> list[bytes]:
         """The last token has not been through the model, so it is in no page."""
-        return (
-            page_keys(item.tokens[:-1], self.engine.page_size)
-            if self.engine.settings.prefix_cache
-            else []
-        )
+        if not self.engine.settings.prefix_cache:
+            return []
+        pixels = b"" if item.image is None else item.image.tobytes()
+        return page_keys(item.tokens[:-1], self.engine.page_size, pixels)
 
     def _length_limit(self, item: Generation) -> int:
         return min(item.prompt_length + item.sampling.max_new_tokens, self.engine.context)

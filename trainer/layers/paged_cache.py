@@ -88,7 +88,13 @@ class PagedCache(struct.PyTreeNode):
     placement: Placement
 
     def attend(
-        self, query: jax.Array, key: jax.Array, value: jax.Array, window: int | None, dtype: str
+        self,
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        window: int | None,
+        dtype: str,
+        prefix: Any = None,
     ) -> tuple[jax.Array, Self]:
         """Stores the new keys and values first, so several rows may continue one sequence."""
         rows, length, heads, head_dim = query.shape
@@ -116,7 +122,7 @@ class PagedCache(struct.PyTreeNode):
         per_row = (jnp.repeat(positions, group, axis=1), starts + lengths, table)
         per_row = jax.tree.map(lambda x: x.reshape(-1, together, *x.shape[1:]), per_row)
         mixed = jax.lax.map(
-            lambda part: _attend(keys, values, window, dtype, *part), (query, *per_row)
+            lambda part: _attend(keys, values, window, dtype, prefix, *part), (query, *per_row)
         )
         mixed = mixed.reshape(-1, kv_heads, together, length, group, head_dim).transpose(
             0, 2, 3, 1, 4, 5
@@ -129,6 +135,7 @@ def _attend(
     values: Store,
     window: int | None,
     dtype: str,
+    prefix: Any,
     query: jax.Array,
     positions: jax.Array,
     ends: jax.Array,
@@ -137,20 +144,22 @@ def _attend(
     """A running softmax over blocks of pages, only as far as the longest of these sequences."""
     block = table.shape[2] * keys.data.shape[2]
 
-    def add_block(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def add(carry: tuple[jax.Array, ...], key: Any, value: Any, visible: Any) -> Any:
         best, total, mixed = carry
+        scores = jnp.where(visible, product("hrkd,hrqd->hrqk", key, query, dtype), -1e30)
+        new_best = jnp.maximum(best, scores.max(-1, keepdims=True))
+        weights, fade = jnp.exp(scores - new_best), jnp.exp(best - new_best)
+        mixed = mixed * fade + product("hrqk,hrkd->hrqd", weights, value, dtype)
+        return new_best, total * fade + weights.sum(-1, keepdims=True), mixed
+
+    def add_block(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         key_positions = index * block + jnp.arange(block)
         visible = key_positions <= positions[..., None]
         if window:
             visible &= key_positions > positions[..., None] - window
-        scores = product("hrkd,hrqd->hrqk", keys.read(table[:, index]), query, dtype)
-        scores = jnp.where(visible, scores, -1e30)
-        new_best = jnp.maximum(best, scores.max(-1, keepdims=True))
-        weights, fade = jnp.exp(scores - new_best), jnp.exp(best - new_best)
         # Past its end a page holds what others left, and even a weight of zero spreads a NaN.
         own = jnp.where((key_positions < ends[:, None])[..., None], values.read(table[:, index]), 0)
-        mixed = mixed * fade + product("hrqk,hrkd->hrqd", weights, own, dtype)
-        return new_best, total * fade + weights.sum(-1, keepdims=True), mixed
+        return add(carry, keys.read(table[:, index]), own, visible)
 
     first: Any = 0
     if window:
@@ -160,6 +169,9 @@ def _attend(
         )
     column = jnp.zeros((*query.shape[:-1], 1))
     initial = (column - 1e30, column, jnp.zeros(query.shape))
+    if prefix:  # It is the same for every sequence, so it takes no pages.
+        key, value = (jnp.repeat(x.swapaxes(0, 1)[:, None], len(ends), axis=1) for x in prefix)
+        initial = add(initial, key, value, True)
     _, total, mixed = jax.lax.fori_loop(first, -(-ends.max() // block), add_block, initial)
     return mixed / jnp.maximum(total, 1e-30)
 

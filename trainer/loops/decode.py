@@ -1,10 +1,7 @@
 """Decodes one set of prompts."""
 
-import contextlib
 import itertools
-import json
 import time
-from collections.abc import Iterator
 
 import jax
 from etils import epath
@@ -12,7 +9,7 @@ from etils import epath
 from ..backends import processes
 from ..backends.base import view_on
 from ..core import console, files
-from ..core.contracts import Record, Tree
+from ..core.contracts import Dataset, Record, Tree
 from ..core.errors import UserError
 from ..data.examples import all_text
 from ..data.prompts import PromptSet
@@ -21,6 +18,8 @@ from ..inference.engine import Engine
 from ..inference.generator import ROW_SETTINGS, TextGenerator
 from ..inference.settings import EngineSettings, Sampling, values_of
 from ..models.decoder import Decoder
+from .drafts import Draft, read_records
+from .infer import MethodDecoding
 from .job import Job
 from .passes import Pass
 from .session import Session, Weights
@@ -43,17 +42,15 @@ class Decoding(Pass):
 
     def compute(self, weights: Weights) -> Record:
         # Processes that share a copy of the weights decode the same rows; the first one writes.
-        teams = sorted(
-            {min(d.process_index for d in m.devices.flat) for m in self.session.backend.replicas()}
-        )
-        team = max(first for first in teams if first <= jax.process_index())
+        team, teams = self.session.backend.teams()
         writes = team == jax.process_index()
-        path = self.output_path(weights.step, team)
-        draft = path.with_name(
-            f".{path.name}.{files.digest(self.stamp(weights.id), teams)[:12]}.draft"
+        path, stamp = (
+            self.output_path(weights.step, team),
+            files.digest(self.stamp(weights.id), teams),
         )
         generator = make_generator(self.session, weights.params)
-        done = processes.exchange("main", _resume(draft, path) if writes else 0)[team]
+        draft = Draft(path, stamp, self.session.runtime) if writes else None
+        done = processes.exchange("main", draft.rows if draft else 0)[team]
         if done:
             console.say(f"decode {self.dataset}: {done:,} rows were done before.")
 
@@ -64,23 +61,19 @@ class Decoding(Pass):
         )
         asked, answered = itertools.tee(numbered)
         results = generator.run((number, row) for number, (_, row) in asked)
-        with contextlib.ExitStack() as stack:
-            progress = stack.enter_context(
-                console.Progress(f"decode {self.dataset}", len(share), "row", done)
-            )
-            file = stack.enter_context(draft.open("wb" if not done else "ab")) if writes else None
+        with console.Progress(f"decode {self.dataset}", len(share), "row", done) as progress:
             for (number, (where, row)), result in zip(answered, results, strict=True):
                 generated += sum(
                     len(sample["tokens"]) for sample in result.get("samples", [result])
                 )
-                if file:
-                    file.write(files.json_line(_record(number, where, row, result)))
-                    file.flush()
+                if draft:
+                    draft.append(_record(number, where, row, result))
                 progress.advance()
+                if jax.process_count() == 1:  # Several would not be at the same row.
+                    self.session.check_stop()
         seconds = time.monotonic() - started
-        if writes:
-            files.make_durable(draft)
-            draft.replace(path)
+        if draft:
+            files.publish(draft.path, path)
         shares = processes.exchange(
             "main", _tally(path) | {"generated": generated} if writes else {}
         )
@@ -102,7 +95,7 @@ class Decoding(Pass):
                 console.result(sample + "\n")
             errors = (
                 record["error"]
-                for record in _records(self.output_path(row["step"], 0))
+                for record in read_records(self.output_path(row["step"], 0))
                 if "error" in record
             )
             for error in itertools.islice(errors, 5 if row["refused"] else 0):
@@ -114,7 +107,7 @@ class Decoding(Pass):
 
     def _samples(self, step: int) -> list[str]:
         records = (
-            record for record in _records(self.output_path(step, 0)) if "error" not in record
+            record for record in read_records(self.output_path(step, 0)) if "error" not in record
         )
         return [
             (r["prompt"] if isinstance(r["prompt"], str) else "") + r["text"]
@@ -127,7 +120,12 @@ def decodings(session: Session, job: Job) -> list[Pass]:
         raise UserError(
             f"{session.experiment.qualified_name()} has nothing to decode: no decoder_datasets()."
         )
-    return [Decoding(session, job, prompts) for prompts in session.datasets["decode"]]
+    return [
+        MethodDecoding(session, job, data, "decode")
+        if isinstance(data, Dataset)
+        else Decoding(session, job, data)
+        for data in session.datasets["decode"]
+    ]
 
 
 def decode_settings(session: Session) -> tuple[Sampling, EngineSettings]:
@@ -179,33 +177,11 @@ def _record(number: int, where: str, row: Record, result: Record) -> Record:
     return record
 
 
-def _resume(draft: epath.Path, path: epath.Path) -> int:
-    """The number of whole rows in the draft. Drafts made with other settings are removed."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    for other in set(path.parent.glob(f".{path.name}.*.draft")) - {draft}:
-        other.unlink()
-    if files.is_remote(draft) or not draft.exists():
-        return 0
-    count = size = 0
-    with open(draft, "r+b") as file:
-        for line in itertools.takewhile(
-            lambda line: line.endswith(b"}\n") and b"\0" not in line, file
-        ):
-            count, size = count + 1, size + len(line)
-        file.truncate(size)
-    return count
-
-
-def _records(path: epath.Path) -> Iterator[Record]:
-    with path.open("rb") as file:
-        yield from map(json.loads, file)
-
-
 def _tally(path: epath.Path) -> dict[str, int]:
     totals = dict.fromkeys(
         ("rows", "refused", "context_full", "generated_tokens", "references", "matches"), 0
     )
-    for record in _records(path):
+    for record in read_records(path):
         totals["rows"] += 1
         totals["refused"] += "error" in record
         totals["context_full"] += "context_full" in record

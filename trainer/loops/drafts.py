@@ -25,14 +25,10 @@ class Draft:
         for other in set(folder.glob(f".{target.name}.*.draft")) - {self.path}:
             other.unlink()
         self.path.touch()
-        self.rows = 0
-        self.cut()
-
-    def cut(self, most_rows: int | None = None) -> None:
         self.rows = size = 0
         with self.path.open("r+b") as file:
             whole = itertools.takewhile(lambda row: row.endswith(b"}\n") and b"\0" not in row, file)
-            for line in itertools.islice(whole, most_rows):
+            for line in whole:
                 self.rows, size = self.rows + 1, size + len(line)
             file.truncate(size)
 

@@ -36,6 +36,9 @@ class Events:
         block = textwrap.indent(text, "    ", lambda _: True)
         self._write(step=step, summary=summary.text(tag, block))
 
+    def image(self, tag: str, pixels: Any, step: int) -> None:
+        self._write(step=step, summary=summary.image(tag, pixels, dataformats="HWC"))
+
     def _start_file(self) -> None:
         self._path = self._folder / f"events.out.tfevents.{time.time():.6f}.{uuid.uuid4().hex[:8]}"
         self._content = b""

@@ -21,6 +21,7 @@ class Experiment(Knobs):
     seed: Annotated[Seed, Role.RUN] = 1234
     max_skipped_steps: Count = 10
     mesh: Annotated[dict[str, int] | None, Role.LOCAL] = {"data": -1}
+    dcn_mesh: Annotated[dict[str, Count] | None, Role.LOCAL] = None
 
     save_interval_steps: Count = 1000
     save_max_to_keep: Count | None = 10
@@ -40,7 +41,7 @@ class Experiment(Knobs):
     warm_start_skip: list[str] = []
 
     tfds_data_dir: Annotated[str | None, Role.PATH] = None
-    tfds_download: bool = False
+    tfds_download: Annotated[bool | str, Role.PATH] = False
 
     def task(self) -> "fdl.Config":
         """The config of a `Task`."""

@@ -29,10 +29,12 @@ def export(
         raise UserError("Export runs in one process; a checkpoint opens on any devices.")
     session, weights = open_weights(experiment, launch)
     task, named = session.task, trees.flatten(weights.params)
-    if not isinstance(task.model, Decoder):
+    if type(task.model) is not Decoder:
         raise UserError(
             f"Only the built-in decoder has a Hugging Face form, not {type(task.model).__name__}."
         )
+    if task.model.config.prefix_length:
+        raise UserError("A learned prefix (prefix_length) has no Hugging Face form.")
     base = task.pretrained if isinstance(task.pretrained, HubWeights) else None
     trained = task.learner.trainable(named) if task.learner else ()
     if adapter and (

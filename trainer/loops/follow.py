@@ -1,4 +1,4 @@
-"""The loop of `eval`, `decode` and `decode_once`: each checkpoint, through each dataset."""
+"""The loop of `eval`, `decode`, `decode_once` and `infer`: each checkpoint, through each dataset."""
 
 import contextlib
 import itertools
@@ -16,14 +16,17 @@ from .job import Job, Launch
 from .passes import Pass
 from .session import Session, Weights, split_datasets
 from .shelf import Shelf
+from .watchdog import watched
 
 
-def open_weights(experiment: Experiment, launch: Launch) -> tuple[Session, Weights]:
+def open_weights(
+    experiment: Experiment, launch: Launch, dtype: str | None = None
+) -> tuple[Session, Weights]:
     """The newest checkpoint, or the named one."""
     shelf = Shelf(launch)
     with shelf.held():
         session, checkpoint = _open_newest(experiment, launch, shelf)
-        return session, session.weights(checkpoint)
+        return session, session.weights(checkpoint, dtype)
 
 
 def run_passes(
@@ -45,9 +48,7 @@ def run_passes(
         hold.enter_context(shelf.held())
         # The newest checkpoint has the user's latest overrides.
         session, newest = _open_newest(experiment, launch, shelf, role)
-        passes = [
-            stack.enter_context(contextlib.closing(p)) for p in make_passes(session, launch.job)
-        ]
+        passes = make_passes(session, launch.job)
         console.say(session.describe())
 
         def take(checkpoint: Checkpoint | None) -> None:
@@ -59,9 +60,10 @@ def run_passes(
                 weights = session.weights(checkpoint)
                 launch.job.create()
             hold.close()
-            rows[step] = [
-                row or each.run(weights) for each, row in zip(passes, earlier, strict=True)
-            ]
+            with watched(launch.runtime, lambda: f"{role} of step {step}"):
+                rows[step] = [
+                    row or each.run(weights) for each, row in zip(passes, earlier, strict=True)
+                ]
             for each, row in zip(passes, earlier, strict=True):
                 if row:
                     each.show(row)

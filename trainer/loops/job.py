@@ -29,7 +29,7 @@ class Job:
 
     def create(self) -> None:
         try:
-            self.status.mkdir(parents=True, exist_ok=True)
+            files.make_folder(self.status)
         except OSError as error:
             raise UserError(
                 f"Cannot create the job folder {self.folder}: {error.strerror}."
@@ -56,6 +56,8 @@ class Job:
                     f"Another trainer (process {other.get('pid')} on {other.get('host')}) is using "
                     f"{self.folder}. Stop it, or choose another --job_log_dir."
                 )
+            if files.is_remote(self.folder):  # So that the next trainer need not watch it.
+                stack.callback((self.status / "trainer.json").unlink, missing_ok=True)
             stack.enter_context(self._pulse(self.status / "trainer.json", dict))
             yield
 
@@ -130,3 +132,5 @@ class Launch:
     decode_during_train: bool = False
     checkpoint_todelete_subdir: str | None = None
     allow_config_change: bool = False
+    after_evaluation: Callable[[dict[str, Any]], None] = lambda row: None
+    """Gets the first evaluation set's metrics while training has yet to finish."""

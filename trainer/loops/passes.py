@@ -1,14 +1,20 @@
 """A pass of one set of weights over one dataset, done once: what evaluation and decoding share."""
 
 import abc
+import contextlib
+import functools
+import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from etils import epath
 
 from ..backends import processes
+from ..backends.sharding import replicate_to_local_data
 from ..core import console, files
-from ..core.contracts import Record
+from ..core.contracts import Dataset, Record, Tree
+from ..tasks.steps import Forward, forward_step
 from .job import Job
 from .session import Session, Weights
 from .summaries import Summaries, read_rows
@@ -26,8 +32,9 @@ class Pass(abc.ABC):
         self._settings = files.digest(settings, session.experiment.use_ema)
         self._summaries_folder = job.summaries / f"{self.kind}_test_{dataset}"
         self.summaries = Summaries(self._summaries_folder)
-        self._outputs = job.folder / self.output_name / dataset
+        self.outputs = job.folder / self.output_name / dataset
         self._receipts = job.status / f"{self.kind}_{dataset}"
+        self._step: Any = None
 
     @abc.abstractmethod
     def compute(self, weights: Weights) -> Record:
@@ -49,6 +56,29 @@ class Pass(abc.ABC):
         self.show(row)
         return row
 
+    def forward(
+        self, dataset: Dataset, apply: Forward, state: Tree, start: int = 0
+    ) -> Iterator[Any]:
+        """For each batch from row `start` on: its metrics, its per-row outputs and its labels."""
+        session, backend = self.session, self.session.backend
+        batches, microbatches = session.feed(dataset, start)
+        if self._step is None:
+            self._step = backend.compile(
+                functools.partial(forward_step, apply, backend, microbatches)
+            )
+        counts = dataset.num_batches(), "batch", start // dataset.batch_size
+        with (
+            contextlib.closing(batches),
+            console.Progress(f"{self.kind} {self.dataset}", *counts) as bar,
+        ):
+            # Each batch is started before the one before it is fetched.
+            started = ((self._step(state, batch), labels) for batch, labels in batches)
+            for earlier, _ in itertools.pairwise(itertools.chain(started, [None])):
+                assert earlier
+                yield *replicate_to_local_data(earlier[0]), earlier[1]
+                bar.advance()
+                session.check_stop()
+
     def earlier_result(self, step: int, weights_id: str) -> Record | None:
         """The metrics, if these weights have been through this data with these settings."""
 
@@ -56,7 +86,7 @@ class Pass(abc.ABC):
             receipt = files.read_json(self._receipts / f"{step}.json") or {}
             if receipt.get("stamp") != self.stamp(weights_id):
                 return None
-            if not all((self._outputs / name).exists() for name in receipt["outputs"]):
+            if not all((self.outputs / name).exists() for name in receipt["outputs"]):
                 return None
             return next(
                 (row for row in read_rows(self._summaries_folder) if row["step"] == step), None
@@ -76,10 +106,10 @@ class Pass(abc.ABC):
         return files.digest(weights_id, self._settings)
 
     def output_path(self, step: int, shard: int) -> epath.Path:
-        return self._outputs / f"{self.output_name}_{step}_shard_{shard}.jsonl"
+        return self.outputs / f"{self.output_name}_{step}_shard_{shard}.jsonl"
 
     def outputs_of(self, step: int) -> list[epath.Path]:
-        return sorted(self._outputs.glob(f"{self.output_name}_{step}_shard_*.jsonl"))
+        return sorted(self.outputs.glob(f"{self.output_name}_{step}_shard_*.jsonl"))
 
     def drop_other_shards(self, step: int, shards: Iterable[int]) -> None:
         """An earlier run on more processes may have left some."""
@@ -87,5 +117,10 @@ class Pass(abc.ABC):
             for path in set(self.outputs_of(step)) - {self.output_path(step, n) for n in shards}:
                 path.unlink()
 
-    def close(self) -> None:
-        self.summaries.close()
+
+def prepared(session: Session, dataset: Dataset) -> list[Any]:
+    """Prepares the dataset, and returns what a pass over it depends on."""
+    content = dataset.prepare(session.runtime)
+    fields = vars(dataset).items()
+    plain = {k: v for k, v in fields if isinstance(v, int | float | str) and k[0] != "_"}
+    return [content, plain, repr(session.task.model)]

@@ -1,44 +1,66 @@
-"""Turns SIGTERM and Ctrl-C into a request to stop, which all processes see at the same step."""
+"""Turns SIGTERM and Ctrl-C into a request to stop, which all processes see at the same point."""
 
-import contextlib
-import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
-import jax
-
-from ..core import console
+from ..backends import processes
 
 
-@contextlib.contextmanager
-def stop_requests() -> Iterator[Callable[[int], bool]]:
-    """Yields a function to call with the number of every step. A second Ctrl-C stops at once."""
-    in_cluster, requested = jax.process_count() > 1, threading.Event()
+class Stopped(BaseException):
+    """Breaks off an evaluation or a decode, so that the trainer can save."""
 
-    def handle(number: int, frame: Any) -> None:
-        if requested.is_set() and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        requested.set()
-        if in_cluster:  # JAX's own SIGTERM handler tells the other processes.
-            os.kill(os.getpid(), signal.SIGTERM)
 
-    def should_stop(step: int) -> bool:
-        stops = requested.is_set()
-        if in_cluster:
-            from jax.experimental import multihost_utils
+class StopRequests:
+    """All processes call `is_due` equally often, at the same points. A second Ctrl-C raises."""
 
-            stops = multihost_utils.reached_preemption_sync_point(step)
-        if stops:
-            console.say(f"Asked to stop: saving step {step}.")
-        return stops
+    def __init__(self) -> None:
+        self._calls, self._interrupted = 0, False
+        self._last_call: int | None = None
+        self._asked, self._counting = threading.Event(), threading.Lock()
 
-    numbers = [signal.SIGINT] if in_cluster else [signal.SIGINT, signal.SIGTERM]
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handle) for number in numbers if on_main_thread}
-    try:
-        yield should_stop
-    finally:
-        for number, handler in previous.items():
+    def is_due(self) -> bool:
+        with self._counting:
+            self._calls += 1
+            return self._last_call is not None and self._calls >= self._last_call
+
+    def check(self) -> None:
+        if self.is_due():
+            raise Stopped
+
+    def __enter__(self) -> Self:
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+        self._is_open = True
+        processes.stop_listeners.append(self._asked.set)
+        processes.exchange("main")  # No request may come before all can hear it.
+        self._thread = threading.Thread(target=self._agree, name="preemption", daemon=True)
+        self._thread.start()
+        self._handlers = {number: signal.signal(number, self._handle) for number in numbers}
+        return self
+
+    def __exit__(self, failure: type | None, *details: object) -> None:
+        for number, handler in self._handlers.items():
             signal.signal(number, handler)
+        processes.stop_listeners.remove(self._asked.set)
+        self._is_open = False
+        self._asked.set()
+        if failure is None:
+            self._thread.join()
+
+    def _handle(self, number: int, frame: Any) -> None:
+        if number == signal.SIGINT and self._interrupted:
+            raise KeyboardInterrupt
+        self._interrupted |= number == signal.SIGINT
+        if not self._asked.is_set():
+            self._asked.set()
+            processes.ask_all_to_stop()
+
+    def _agree(self) -> None:
+        """Each process holds still while they find the first point that none has passed. One that
+        has finished says None, and then the others are about to finish too."""
+        self._asked.wait()
+        with self._counting:
+            calls = processes.exchange("stop", self._calls if self._is_open else None)
+            if None not in calls:
+                self._last_call = max(calls) + 1

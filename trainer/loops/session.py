@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 import fiddle as fdl
@@ -13,7 +13,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from ..backends.base import Backend
-from ..backends.feed import feed
+from ..backends.feed import Fed, feed, take_apart
 from ..backends.pmap import PmapBackend
 from ..backends.spmd import SpmdBackend
 from ..checkpoints.reader import Checkpoint
@@ -31,14 +31,20 @@ class Weights:
     step: int
     id: str
     params: Tree
+    key: Any
+    """The data of the run's random key."""
 
 
 class Session:
     def __init__(self, experiment: Experiment, runtime: ConfigDict, roles: Iterable[str]) -> None:
         """Builds the task and the datasets of the given `roles`: train, eval or decode."""
         self.experiment, self.runtime = experiment, runtime
+        self.check_stop: Callable[[], None] = lambda: None
+        """Raises if a signal has come. All processes must call it equally often."""
         self.backend: Backend = (
-            PmapBackend() if experiment.mesh is None else SpmdBackend(experiment.mesh)
+            PmapBackend()
+            if experiment.mesh is None
+            else SpmdBackend(experiment.mesh, experiment.dcn_mesh)
         )
         training, evaluation = split_datasets(experiment)
         self.configs = {
@@ -69,7 +75,7 @@ class Session:
         """Under `jit`: initial weights, of which those `given` by name are never computed."""
         return trees.fill(nn.unbox(self._init_params(seed)), given)
 
-    def feed(self, dataset: Dataset, start: int = 0) -> tuple[Generator[Batch, None, None], int]:
+    def feed(self, dataset: Dataset, start: int = 0) -> tuple[Generator[Fed, None, None], int]:
         """The dataset's batches on the devices, and the number of microbatches in each."""
         rows = -(-dataset.batch_size // self.backend.row_shards)
         count = self.experiment.microbatches
@@ -79,23 +85,25 @@ class Session:
             count = min(n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= at_once)
         return feed(dataset, self.backend, count, start, self.runtime.prefetch_batches), count
 
-    def weights(self, checkpoint: Checkpoint | None) -> Weights:
+    def weights(self, checkpoint: Checkpoint | None, dtype: str | None = None) -> Weights:
         """For use, not for training: a checkpoint's weights, or else the pretrained ones."""
-        wanted = trees.flatten(self.layout)
+        wanted, key = trees.flatten(self.layout), np.array([0, self.experiment.seed], np.uint32)
         if checkpoint is None:
             assert self.task.pretrained
-            loaded = self.task.pretrained.load(wanted)
+            loaded = self.task.pretrained.load(trees.with_float_dtype(wanted, dtype))
             params = trees.fill(self.layout, loaded)
             if len(loaded) < len(wanted):
                 params = self.backend.create(
                     self.fresh_params, self.layout, loaded, self.experiment.seed
                 )
-            return Weights(*self.identify(None), params)
+            return Weights(*self.identify(None), params, key)
         refuse_unused(checkpoint, wanted)
         names = {name: stored_name(checkpoint, name, self.experiment.use_ema) for name in wanted}
-        restored = checkpoint.restore({names[name]: array for name, array in wanted.items()})
+        stored_key = jax.ShapeDtypeStruct(key.shape, key.dtype, sharding=self.backend.replicated)
+        by_stored_name = {names[name]: array for name, array in wanted.items()}
+        restored = checkpoint.restore(by_stored_name | {"rng": stored_key}, dtype)
         params = trees.fill(self.layout, {name: restored[stored] for name, stored in names.items()})
-        return Weights(*self.identify(checkpoint), params)
+        return Weights(*self.identify(checkpoint), params, np.asarray(restored["rng"]))
 
     def identify(self, checkpoint: Checkpoint | None) -> tuple[int, str]:
         """The step and id that `weights` would have, without reading them."""
@@ -130,7 +138,11 @@ class Session:
     def _example_batch(self) -> Batch:
         if hasattr(self.task.model, "example_batch"):
             return self.task.model.example_batch()
-        for dataset in self.datasets.get("train", []) + self.datasets.get("eval", []):
+        built = self.datasets.get("train") or self.datasets.get("eval")
+        training, evaluation = split_datasets(self.experiment)
+        for dataset in built or _build((evaluation + training)[:1]):
+            if not built:
+                dataset.prepare(self.runtime)
             return first_row(dataset)
         raise UserError(f"{type(self.task.model).__name__} needs example_batch() for this mode.")
 
@@ -145,7 +157,7 @@ def first_row(dataset: Dataset) -> Batch:
     batch = next(dataset.batches(0, range(1)), None)
     if batch is None:
         raise UserError(f"The dataset {dataset.name} is empty.")
-    return batch
+    return take_apart(dataset, batch, 1)[0]
 
 
 def stored_name(checkpoint: Checkpoint, weight: str, use_ema: bool) -> str:

@@ -9,7 +9,7 @@ import jax
 from ..checkpoints import format
 from ..checkpoints.manager import clear_unfinished, move_aside
 from ..checkpoints.reader import Checkpoint
-from ..core import console, trees
+from ..core import console, files, trees
 from ..core.contracts import Assets
 from ..core.errors import UserError
 from ..models import lora
@@ -63,7 +63,7 @@ def clear_the_way(launch: Launch, start: Start) -> None:
     """Moves aside, and never deletes, the checkpoints that lie ahead of the start."""
     job = launch.job
     job.mark_training(finished=False)
-    job.checkpoints.mkdir(exist_ok=True)
+    files.make_folder(job.checkpoints)
     clear_unfinished(job.checkpoints)
     for step in format.list_steps(job.checkpoints):
         if step > start.step:

@@ -1,9 +1,7 @@
 """Metrics as `metrics.jsonl` and as TensorBoard events. Only the first process writes."""
 
+import functools
 import json
-import math
-import textwrap
-import uuid
 from typing import Any
 
 from etils import epath
@@ -19,7 +17,6 @@ class Summaries:
     def __init__(self, folder: epath.Path, first_step: int | None = None) -> None:
         """TensorBoard forgets what earlier writers said from `first_step` on."""
         self._folder, self._first_step = folder, first_step
-        self._events: Any = None
 
     def append(self, row: Record) -> None:
         """For a step later than any so far."""
@@ -40,30 +37,21 @@ class Summaries:
 
     def text(self, tag: str, text: str, step: int) -> None:
         if processes.is_leader():
-            # Indented, it is a code block, which TensorBoard does not read as Markdown.
-            self._writer().add_text(tag, textwrap.indent(text, "    ", lambda _: True), step)
+            self._events.text(tag, text, step)
 
-    def close(self) -> None:
-        if self._events:
-            self._events.close()
+    def image(self, tag: str, pixels: Any, step: int) -> None:
+        if processes.is_leader():
+            self._events.image(tag, pixels, step)
 
     def _scalars(self, row: Record) -> None:
-        for name, value in row.items():
-            if name != "step" and math.isfinite(value) and abs(value) < 1e38:
-                self._writer().add_scalar(name, value, row["step"])
+        finite = {name: value for name, value in row.items() if abs(value) < 1e38}
+        self._events.scalars(finite, finite.pop("step"))
 
-    def _writer(self) -> Any:
-        if self._events is None:
-            import tensorboardX
+    @functools.cached_property
+    def _events(self) -> Any:
+        from .events import Events
 
-            suffix = f".{uuid.uuid4().hex[:8]}"  # Two writers may start within a second.
-            self._events = tensorboardX.SummaryWriter(
-                str(self._folder),
-                purge_step=self._first_step,
-                flush_secs=10,
-                filename_suffix=suffix,
-            )
-        return self._events
+        return Events(self._folder, self._first_step)
 
 
 def read_rows(folder: epath.Path) -> list[Record]:

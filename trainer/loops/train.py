@@ -22,9 +22,11 @@ from .experiment import Experiment
 from .job import Launch
 from .meter import Meter
 from .passes import Pass
-from .preemption import stop_requests
+from .preemption import Stopped, StopRequests
+from .profile import Profile
 from .session import Session, Weights, first_row, split_datasets
 from .summaries import Summaries
+from .watchdog import watched
 
 
 def train_and_evaluate(experiment: Experiment, launch: Launch) -> Record:
@@ -97,8 +99,7 @@ class Trainer:
     def run(self) -> Record:
         experiment, job, stack = self.experiment, self.launch.job, self._stack
         console.say(f"{self.session.describe()}\nJob folder: {job.folder}")
-        for each in self._evaluations + self._decodings:
-            stack.callback(each.close)
+        stack.enter_context(watched(self.launch.runtime, lambda: f"Step {self.step + 1}"))
         processes.on_leader(self._prepare_folder)
         self._checkpointer = Checkpointer(
             job.checkpoints, self._retention, processes.exchange, job.is_awaited
@@ -113,6 +114,8 @@ class Trainer:
                 self._decodings, experiment.decode_interval_steps or experiment.eval_interval_steps
             )
         was_stopped = not self._is_finished() and self._train()
+        if was_stopped:
+            console.say(f"Asked to stop: saving step {self.step}.")
         self._save()
         self._checkpointer.wait()
         if was_stopped:
@@ -136,21 +139,27 @@ class Trainer:
         count_flops = getattr(session.task.model, "training_flops", None)
         flops = count_flops and count_flops(first_row(self._data)) * self._data.batch_size
         self._meter = Meter(self.launch.started_at, flops)
-        self._summaries = stack.enter_context(
-            contextlib.closing(Summaries(self.launch.job.summaries / "train", self.step + 1))
-        )
-        should_stop = stack.enter_context(stop_requests())
+        self._summaries = Summaries(self.launch.job.summaries / "train", self.step + 1)
+        profile = Profile(self.launch.runtime.profile_steps, self.launch.job.summaries / "train")
+        stack.callback(profile.close)
+        stop = stack.enter_context(StopRequests())
+        if not self._tracks_best:  # Otherwise the checkpoint has to record the score.
+            session.check_stop = stop.check
 
         with console.Progress("train", experiment.num_train_steps, "step", self.step) as progress:
-            for batch in batches:
+            for batch, _ in batches:
+                profile.before(self.step + 1, self.state)
                 self.state, results = update(self.state, batch)
                 self.step += 1
                 self._position += self._data.batch_size
                 self._meter.add(self.step, results)
                 progress.advance()
                 progress.show(_status(self._check_finite(self._meter.latest)))
-                stopping = should_stop(self.step)
-                self._after_step(stopping)
+                stopping = stop.is_due()
+                try:
+                    self._after_step(stopping)
+                except Stopped:
+                    return True
                 if stopping or self._is_finished():
                     console.say(f"train, step {self.step}:  {_status(self._results)}")
                     return not self._is_finished()
@@ -218,13 +227,16 @@ class Trainer:
         if not (passes and self._is_due(interval)):
             return []
         averages = self.state.ema if self.experiment.use_ema else {}
-        weights = Weights(self.step, self._weights_id(), trees.fill(self.state.params, averages))
+        params = trees.fill(self.state.params, averages)
+        weights = Weights(self.step, self._weights_id(), params, self.state.rng)
         rows = [
             each.earlier_result(weights.step, weights.id) or each.run(weights) for each in passes
         ]
         self._results |= {
             f"{each.kind}_{each.dataset}": row for each, row in zip(passes, rows, strict=True)
         }
+        if passes is self._evaluations and not self._is_finished():
+            self.launch.after_evaluation(rows[0])
         return rows
 
     def _update_best(self, row: Record) -> bool:

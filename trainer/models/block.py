@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from ..core.contracts import Tree
-from ..layers.attention import causal_attention
+from ..layers.attention import Sight, attend
 from ..layers.dropout import dropout, fold
-from ..layers.linear import Linear
+from ..layers.linear import Linear, weight
 from ..layers.norm import Norm
 from ..layers.rope import Rotation, rotate
 from .config import Architecture, DecoderConfig
@@ -78,11 +78,19 @@ class Attention(nn.Module):
             key = Norm(False, shape.norm_epsilon, name="key_norm")(key)
         if layout.rotation is not None:
             query, key = rotate(query, layout.rotation), rotate(key, layout.rotation)
+        prefix = None
+        if config.prefix_length:
+            size = (config.prefix_length, shape.num_kv_heads, shape.head_dim)
+            prefix = tuple(
+                weight(self, f"prefix_{name}", size, (None, "heads", None), config.init_std)
+                for name in ("key", "value")
+            )
         window = shape.sliding_window
         if cache is None:
-            y = causal_attention(query, key, value, layout.segment_ids, window, config.dtype)
+            sight = Sight(layout.segment_ids, window, shape.causal, prefix)
+            y = attend(query, key, value, sight, config.dtype)
         else:
-            y, cache = cache.attend(query, key, value, window, config.dtype)
+            y, cache = cache.attend(query, key, value, window, config.dtype, prefix)
         out = _linear(config, "out", shape.model_dim, ("heads", "embed"), "out")
         return out(y.reshape(*x.shape[:2], -1)), cache
 

@@ -32,6 +32,7 @@ class Architecture:
     """Which of `qkv`, `out`, `mlp` and `norm` have a bias."""
     tie_embeddings: bool = True
     sliding_window: int | None = None
+    causal: bool = True
 
     def __post_init__(self) -> None:
         if not self.head_dim:
@@ -63,6 +64,8 @@ class DecoderConfig:
     lora_alpha: float | None = None
     """The adapter is scaled by `lora_alpha / lora_rank`; None makes that 1."""
     lora_targets: tuple[str, ...] = LORA_TARGETS
+    prefix_length: int = 0
+    """Learned keys and values in each layer, which every token sees."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "lora_targets", tuple(self.lora_targets))

@@ -1,7 +1,7 @@
 """The decoder-only language model: one forward pass for training, scoring and decoding."""
 
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -18,6 +18,13 @@ from .block import Block, Layout, apply_block, make_norm
 from .config import DecoderConfig
 
 _MOST_UNROLLED_LAYERS = 16
+
+
+class Soft(NamedTuple):
+    """Vectors, [batch, time, width], that stand in for tokens where `present`."""
+
+    vectors: Any
+    present: Any
 
 
 class Decoder(nn.Module):
@@ -44,6 +51,7 @@ class Decoder(nn.Module):
         positions: jax.Array | None = None,
         segment_ids: jax.Array | None = None,
         row_keys: jax.Array | None = None,
+        soft: Soft | None = None,
     ) -> jax.Array:
         """The last hidden states, [batch, time, width].
 
@@ -53,7 +61,7 @@ class Decoder(nn.Module):
         layers = self._layer_params()
         if positions is None:
             positions = jnp.arange(tokens.shape[1])[None]
-        x, layout = self.embed_tokens(tokens, positions)
+        x, layout = self.embed_tokens(tokens, positions, soft)
         layout = layout._replace(segment_ids=segment_ids)
         x = dropout(x, self.config.dropout, fold(row_keys, len(layers)))
 
@@ -61,18 +69,23 @@ class Decoder(nn.Module):
             index, params = layer
             return apply_block(self.config, params, x, layout, fold(row_keys, index))
 
-        if self._scans():
+        if self._scans() and not self.is_mutable_collection("intermediates"):
             # Stacking here, not in the stored weights, gives both ways the same checkpoint.
             stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
             x, _ = jax.lax.scan(run, x, (jnp.arange(len(layers)), stacked))
         else:
             for layer in enumerate(layers):
                 x, _ = run(x, layer)
+                self.sow("intermediates", f"layer_{layer[0]}", x)
         return self.normalize(x)
 
-    def embed_tokens(self, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, Layout]:
+    def embed_tokens(
+        self, tokens: jax.Array, positions: jax.Array, soft: Soft | None = None
+    ) -> tuple[jax.Array, Layout]:
         shape = self.config.architecture
         x = self.token_table[tokens].astype(jnp.float32)
+        if soft is not None:
+            x = jnp.where(soft.present[..., None], soft.vectors, x)
         if shape.rope is None:
             x += self.position_table[positions]
         layout = Layout(shape.rope.rotation(positions, shape.head_dim) if shape.rope else None)
@@ -87,7 +100,8 @@ class Decoder(nn.Module):
     def compute_predictions(self, batch: Batch) -> jax.Array:
         """Hidden states, not logits: the loss never holds the logits of a whole batch."""
         row_keys = batch.get("row_keys") if self.config.dropout else None
-        return self(batch["inputs"], batch.get("positions"), batch.get("segment_ids"), row_keys)
+        layout = batch.get("positions"), batch.get("segment_ids")
+        return self(batch["inputs"], *layout, row_keys, self._soft_inputs(batch))
 
     def compute_loss(self, hidden: jax.Array, batch: Batch) -> tuple[Metrics, Batch]:
         targets, weights = batch["targets"], batch["weights"]
@@ -99,6 +113,21 @@ class Decoder(nn.Module):
             "tokens": (jnp.count_nonzero(occupied), 1),
         }
         return metrics, {"losses": scores.losses, "correct": scores.correct}
+
+    def score(self, batch: Batch) -> Batch:
+        """The log-probability of each row's weighted targets."""
+        losses = self.compute_loss(self.compute_predictions(batch), batch)[1]["losses"]
+        counts = jnp.count_nonzero(batch["weights"], axis=1)
+        return {"logprob": -losses.sum(1), "num_tokens": counts, "token_logprobs": -losses}
+
+    def embed(self, batch: Batch) -> Batch:
+        """The mean of each row's last hidden states, without those of segment 0, the padding."""
+        real = (batch.get("segment_ids", jnp.ones_like(batch["inputs"])) > 0)[..., None]
+        total = jnp.where(real, self.compute_predictions(batch), 0).sum(1)
+        return {"embedding": total / jnp.maximum(real.sum(1), 1)}
+
+    def _soft_inputs(self, batch: Batch) -> Soft | None:
+        return None
 
     @nn.nowrap
     def example_batch(self) -> Batch:

@@ -4,7 +4,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-ADAPTER = r"\.lora_[ab]$"
+ADAPTER = r"\.(lora_[ab]|prefix_key|prefix_value)$"
+"""The weights that are added to a trained model, and trained in its place."""
 
 
 def merged(weights: dict[str, Any], scale: float) -> dict[str, Any]:

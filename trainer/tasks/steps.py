@@ -12,30 +12,17 @@ from ..core import trees
 from ..core.contracts import Batch, Metrics, Tree
 from .task import Task, TrainState
 
+Forward = Callable[[Tree, Batch], tuple[Metrics, Batch]]
+
 
 def train_step(
     task: Task, backend: Backend, microbatches: int, state: TrainState, batch: Batch
 ) -> tuple[TrainState, tuple[Metrics, dict[str, jax.Array]]]:
-    """Differentiates the sum of the loss and divides once, by the weight of the whole batch. The
-    update therefore does not depend on how rows fall among devices and microbatches."""
     learner = task.learner
     assert learner
-    named = trees.flatten(state.params)
-    trainable = {name: named[name] for name in learner.trainable(named)}
-    step_key = jax.random.fold_in(jax.random.wrap_key_data(state.rng), state.step)
-
-    def loss_sum(trainable: dict[str, Any], part: Batch) -> tuple[jax.Array, Metrics]:
-        row_keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, part["row_ids"])
-        params = trees.fill(state.params, trainable)
-        metrics, _ = task.forward(params, {**part, "row_keys": row_keys}, row_keys[0])
-        return metrics["loss"][0], metrics
-
-    def run(part: Batch) -> tuple[Tree, None]:
-        return jax.grad(loss_sum, has_aux=True)(trainable, part), None
-
-    gradients, metrics = backend.sum(_accumulate(run, batch, backend, microbatches)[0])
-    total, weight = metrics["loss"]
-    gradients = jax.tree.map(lambda gradient: gradient / jnp.where(weight, weight, 1), gradients)
+    gradients, metrics = gradient_step(task, backend, microbatches, state, batch)
+    named, (total, weight) = trees.flatten(state.params), metrics["loss"]
+    trainable = {name: named[name] for name in gradients}
     params, opt_state, norm = learner.update(state.step, trainable, gradients, state.opt_state)
     # Early on the average follows closely, so that it forgets the initial weights.
     decay = jnp.minimum(learner.ema_decay, (1 + state.step) / (10 + state.step))
@@ -60,13 +47,42 @@ def train_step(
     return state, (metrics, gauges)
 
 
-def eval_step(
-    task: Task, backend: Backend, microbatches: int, params: Tree, batch: Batch
+def gradient_step(
+    task: Task, backend: Backend, microbatches: int, state: TrainState, batch: Batch
+) -> tuple[dict[str, jax.Array], Metrics]:
+    """Differentiates the sum of the loss and divides once, by the weight of the whole batch. The
+    result therefore does not depend on how rows fall among devices and microbatches."""
+    assert task.learner
+    named = trees.flatten(state.params)
+    trainable = {name: named[name] for name in task.learner.trainable(named)}
+    step_key = jax.random.fold_in(jax.random.wrap_key_data(state.rng), state.step)
+
+    def loss_sum(trainable: dict[str, Any], part: Batch) -> tuple[jax.Array, Metrics]:
+        row_keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, part["row_ids"])
+        params = trees.fill(state.params, trainable)
+        metrics, _ = task.forward(params, {**part, "row_keys": row_keys}, row_keys[0])
+        return metrics["loss"][0], metrics
+
+    def run(part: Batch) -> tuple[Tree, None]:
+        return jax.grad(loss_sum, has_aux=True)(trainable, part), None
+
+    gradients, metrics = backend.sum(_accumulate(run, batch, backend, microbatches)[0])
+    weight = metrics["loss"][1]
+    return jax.tree.map(
+        lambda gradient: gradient / jnp.where(weight, weight, 1), gradients
+    ), metrics
+
+
+def forward_step(
+    apply: Forward, backend: Backend, microbatches: int, params: Tree, batch: Batch
 ) -> tuple[Metrics, Batch]:
-    forward = jax.jit(functools.partial(task.forward, params))
+    """The summed metrics and the per-row outputs of `apply(params, batch)`."""
+    forward = jax.jit(functools.partial(apply, params))
 
     def run(part: Batch) -> tuple[Metrics, Batch]:
         """Skips a microbatch that is all padding, as at the end of a small set."""
+        if microbatches == 1:
+            return forward(part)
         return jax.lax.cond((part["row_ids"] >= 0).any(), forward, _zeros_for(forward), part)
 
     metrics, outputs = _accumulate(run, batch, backend, microbatches)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from ..core import trees
+from ..core import authors, trees
 from ..core.contracts import Batch, Metrics, Tree, WeightSource
 from ..core.errors import UserError
 from ..data.tokenizers import Tokenizer
@@ -36,8 +36,10 @@ class Task:
 
     def init_params(self, key: jax.Array, batch: Batch) -> Tree:
         """Fresh weights, each boxed with its logical axis names if it has any."""
+        if not isinstance(self.model, nn.Module):
+            raise UserError(f"A task's model must be a Flax Linen module, not {self.model!r:.60}.")
         variables = self.model.init(key, batch, method=_forward)
-        if set(variables) != {"params"}:
+        if set(variables) - {"summaries"} != {"params"}:
             raise UserError(f"A model may only have 'params' variables, not {sorted(variables)}.")
         return variables["params"]
 
@@ -65,7 +67,10 @@ class Task:
 
 
 def _forward(model: nn.Module, batch: Batch) -> tuple[Metrics, Batch]:
-    result = model.compute_loss(model.compute_predictions(batch), batch)
+    for method in ("compute_predictions", "compute_loss"):
+        authors.require_method(model, method, ", which every model needs")
+    with authors.in_authors_terms(batch):
+        result = model.compute_loss(model.compute_predictions(batch), batch)
     metrics = result[0] if isinstance(result, tuple) and len(result) == 2 else None
     if (
         not isinstance(metrics, dict)
@@ -76,6 +81,7 @@ def _forward(model: nn.Module, batch: Batch) -> tuple[Metrics, Batch]:
             f"{type(model).__name__}.compute_loss must return (metrics, per_row): metrics maps "
             "'loss' and any other names to scalar (sum, weight) pairs; per_row is a dict of arrays."
         )
+    authors.check_per_row(f"{type(model).__name__}.compute_loss", result[1], batch)
     return jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), metrics), result[1]
 
 

@@ -1,0 +1,74 @@
+"""From a Python call's model, folder and flags to what the loops take."""
+
+import copy
+import os
+import time
+from typing import Any
+
+from . import registry
+from .trainer.backends import cluster, processes, startup
+from .trainer.core import console
+from .trainer.core.contracts import Assets
+from .trainer.core.errors import unknown
+from .trainer.core.runtime import make_runtime
+from .trainer.loops.experiment import Experiment
+from .trainer.loops.job import Job, Launch
+
+Model = str | Experiment | type[Experiment]
+Folder = str | os.PathLike[str] | None
+
+_PLACE_FLAGS = ("server_addr", "num_hosts", "host_idx")
+_SHARED_FLAGS = (
+    "restore_checkpoint_dir",
+    "restore_checkpoint_step",
+    "tfds_data_dir",
+    "jax_profiler_port",
+    *_PLACE_FLAGS,
+    "runtime",
+    "started_at",
+)
+_FORMAT_FLAGS = ("multi_host_checkpointing", "maybe_use_persistence_checkpointing")
+
+
+def begin(
+    model: Model, job_log_dir: Folder, flags: dict[str, Any], own_flags: tuple[str, ...] = ()
+) -> tuple[Experiment, Launch]:
+    """Readies this process, and gives the loops an experiment of their own to change."""
+    known = (*_SHARED_FLAGS, *_FORMAT_FLAGS, *own_flags)
+    for name in flags.keys() - set(known):
+        raise unknown("flag", name, known, "Knobs go to the experiment, as in Quickstart(seed=1).")
+    found = registry.get_model(model) if isinstance(model, str) else model
+    experiment = found() if isinstance(found, type) else copy.deepcopy(found)
+    experiment.use_assets(Assets())
+    flags = {name: value for name, value in flags.items() if value is not None}
+    if "tfds_data_dir" in flags:
+        experiment.tfds_data_dir = flags.pop("tfds_data_dir")
+    if "restore_checkpoint_dir" in flags:
+        flags["restore_checkpoint_dir"] = os.fspath(flags["restore_checkpoint_dir"])
+    runtime = make_runtime(flags.pop("runtime", None))
+
+    place = cluster.from_flags(*(flags.pop(name, None) for name in _PLACE_FLAGS))
+    if place is None and runtime.detect_cluster:
+        place = cluster.detect(os.environ)
+    processes.connect(place, runtime)
+    startup.use_compile_cache(runtime)
+    if port := flags.pop("jax_profiler_port", None):
+        startup.start_profiler(port)
+    if given := [f"--{name}" for name in _FORMAT_FLAGS if flags.pop(name, False)]:
+        console.say(
+            f"{' and '.join(given)}: no effect. "
+            "There is one checkpoint format, which every process writes."
+        )
+    job = Job(job_log_dir or os.path.join("runs", experiment.qualified_name()))
+    return experiment, Launch(job=job, runtime=runtime, **{"started_at": time.time(), **flags})
+
+
+def begin_with_knobs(
+    model: Model, job_log_dir: Folder, given: dict[str, Any]
+) -> tuple[Experiment, Launch]:
+    """Keywords that are not flags set knobs."""
+    flags = {name: value for name, value in given.items() if name in _SHARED_FLAGS}
+    experiment, launch = begin(model, job_log_dir, flags)
+    for name in given.keys() - flags.keys():
+        setattr(experiment, name, given[name])
+    return experiment, launch

@@ -1,0 +1,152 @@
+"""Runs a model's method over a dataset, and writes a record for each example."""
+
+import collections
+import itertools
+import pathlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+
+from ..backends import processes
+from ..core import authors, console, files, trees
+from ..core.contracts import Batch, Dataset, Metrics, Record, Tree
+from ..core.errors import UserError
+from ..inference.method_runner import Method
+from .drafts import Draft, read_records
+from .evaluate import evaluation_sets
+from .job import Job
+from .passes import Pass, prepared
+from .session import Session, Weights
+
+_DEFAULT_METHODS = ("predict", "score", "compute_predictions")
+
+
+class Inference(Pass):
+    """The first process writes every record, in order, so a rerun may have other processes."""
+
+    output_name = "output"
+
+    def __init__(
+        self, session: Session, job: Job, dataset: Dataset, method: str, suffix: str = "jsonl"
+    ) -> None:
+        self._method, self._suffix = Method(session.task.model, method), suffix
+        self._data = dataset.for_inference()
+        self.kind = getattr(self, "kind", f"infer_{method}")
+        content, fields, model = prepared(session, self._data)
+        del fields["batch_size"]
+        super().__init__(session, job, dataset.name, [content, fields, model, suffix])
+
+    def compute(self, weights: Weights) -> Record:
+        path, runtime = self.output_path(weights.step, 0), self.session.runtime
+        draft = Draft(path, self.stamp(weights.id), runtime) if processes.is_leader() else None
+        done = processes.on_leader(lambda: draft.rows if draft else 0)
+        if done:
+            console.say(f"{self.kind} {self.dataset}: {done:,} examples were done before.")
+        started, rows = time.monotonic(), self._rows(weights, self._data.first_row_of(done))
+        if draft:
+            records = map(self._finished, self._data.records(done, rows))
+            while part := list(itertools.islice(records, self._data.batch_size)):
+                draft.append(*part)
+        collections.deque(rows, maxlen=0)
+        seconds = time.monotonic() - started
+        count = processes.on_leader(lambda: draft.rows if draft else 0)
+        if draft and self._suffix == "parquet":
+            _write_parquet(draft.path, path)
+        elif draft:
+            files.publish(draft.path, path)
+        return {"examples": count, "examples_per_second": (count - done) / seconds}
+
+    def show(self, row: Record) -> None:
+        super().show(row)
+        console.say(f"Wrote {self.output_path(row['step'], 0)}")
+
+    def output_path(self, step: int, shard: int) -> epath.Path:
+        return self.outputs / f"{self._method.name}_{step}.{self._suffix}"
+
+    def outputs_of(self, step: int) -> list[epath.Path]:
+        return [self.output_path(step, 0)]
+
+    def _rows(self, weights: Weights, start: int) -> Iterator[Record]:
+        state, size = (weights.params, np.asarray(weights.key)), self._data.batch_size
+        own = self.session.backend.local_rows
+        for _, outputs, labels in self.forward(self._data, self._apply, state, start):
+            count = int((outputs["row_ids"] >= 0).sum())
+            columns = trees.flatten(outputs["outputs"])
+            if labels and jax.process_count() > 1:
+                first = own(len(outputs["row_ids"])).start
+                shares = processes.exchange("labels", [first, _decoded(labels)])
+                labels = {name: [None] * size for name in labels}
+                for (first, share), name in itertools.product(shares, labels):
+                    labels[name][first : first + len(share[name])] = share[name]
+            columns = _decoded(labels) | columns
+            for row in zip(*(column[:count] for column in columns.values()), strict=True):
+                yield dict(zip(columns, row, strict=True))
+
+    def _apply(self, state: Tree, batch: Batch) -> tuple[Metrics, Batch]:
+        params, key = state
+        key = jax.random.fold_in(jax.random.wrap_key_data(key), batch["row_numbers"][0])
+        outputs = self._method(params, key, batch)[0]
+        outputs = outputs if isinstance(outputs, dict) else {"output": outputs}
+        owner = f"{type(self._method.model).__name__}.{self._method.name}"
+        authors.check_per_row(owner, outputs, batch)
+        return {}, {"outputs": outputs, "row_ids": batch["row_ids"]}
+
+    def _finished(self, record: Record) -> Record:
+        return {name: _plain(value) for name, value in record.items()}
+
+
+class MethodDecoding(Inference):
+    """Decoding for a model that has its own `decode(batch)`."""
+
+    kind, output_name = "decode", "decoder_out"
+    output_path = Pass.output_path
+
+    def _finished(self, record: Record) -> Record:
+        process = getattr(self._method.model, "process_decode_out", dict)
+        return super()._finished(process(record))
+
+
+def inferences(session: Session, job: Job, method: str | None, suffix: str) -> list[Pass]:
+    known = authors.public_methods(session.task.model)
+    method = method or next((name for name in _DEFAULT_METHODS if name in known), "predict")
+    return [Inference(session, job, data, method, suffix) for data in evaluation_sets(session)]
+
+
+def _decoded(labels: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    return {
+        name: [item.decode(errors="replace") if isinstance(item, bytes) else item for item in items]
+        for name, items in labels.items()
+    }
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    if value.dtype.kind in "fV":  # V is bfloat16.
+        value = value.astype(np.float64)
+        value = value if np.isfinite(value).all() else np.where(np.isfinite(value), value, None)
+    return value.tolist()
+
+
+def _write_parquet(draft: pathlib.Path, path: epath.Path) -> None:
+    import pyarrow
+    import pyarrow.parquet
+
+    def tables(schema: Any = None) -> Iterator[Any]:
+        records = read_records(draft)
+        while part := list(itertools.islice(records, 1024)):
+            names = schema.names if schema else dict.fromkeys(itertools.chain.from_iterable(part))
+            yield pyarrow.table({name: [row.get(name) for row in part] for name in names}, schema)
+
+    try:
+        schema = pyarrow.unify_schemas([t.schema for t in tables()], promote_options="permissive")
+        with files.atomic_writer(path) as file, pyarrow.parquet.ParquetWriter(file, schema) as out:
+            for table in tables(schema):
+                out.write_table(table)
+    except pyarrow.ArrowException as error:
+        raise UserError(f"The records do not fit Parquet's columns: {error}. Use jsonl.") from None
+    draft.unlink()
