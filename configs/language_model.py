@@ -6,7 +6,7 @@ import fiddle as fdl
 
 from ..trainer.core import hardware
 from ..trainer.core.knobs import Files, Role
-from ..trainer.core.values import Count, Natural, Positive
+from ..trainer.core.values import Count, Natural, NonNegative, Positive
 from ..trainer.data.prompts import PromptSet
 from ..trainer.data.text import TextDataset
 from ..trainer.hub import assets
@@ -39,6 +39,8 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
 
     remat: Literal["none", "dots", "full"] = "none"
     scan_layers: bool | None = None
+    pipeline_microbatches: Count | None = None
+    balance_loss_weight: NonNegative = 0.01
     lora_rank: Annotated[Natural, WEIGHTS] = 0
     lora_alpha: Annotated[Positive | None, WEIGHTS] = None
     lora_targets: Annotated[list[LoraTarget], WEIGHTS] = list(LORA_TARGETS)  # type: ignore[arg-type]
@@ -64,6 +66,8 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
             dropout=self.dropout,
             remat=self.remat,
             scan_layers=self.scan_layers,
+            pipeline_microbatches=self.pipeline_microbatches,
+            balance_loss_weight=self.balance_loss_weight,
             lora_rank=self.lora_rank,
             lora_alpha=self.lora_alpha,
             lora_targets=self.lora_targets,
@@ -132,6 +136,9 @@ class FromScratch(LanguageModel):
     use_bias: Annotated[bool, WEIGHTS] = False
     tie_embeddings: Annotated[bool, WEIGHTS] = True
     sliding_window: Annotated[Count | None, WEIGHTS] = None
+    num_experts: Annotated[Natural, WEIGHTS] = 0
+    experts_per_token: Annotated[Count, WEIGHTS] = 2
+    normalize_gates: Annotated[bool, WEIGHTS] = True
     init_std: Positive = 0.02
     zero_init_outputs: bool = False
 
@@ -153,6 +160,10 @@ class FromScratch(LanguageModel):
         task.model.config.zero_init_outputs = self.zero_init_outputs
         return task
 
+    def skip_downloads(self) -> None:
+        if self.vocab_size:
+            self.inherit("tokenizer", None)
+
 
 class LlamaBlocks(FromScratch):
     positions = "rope"
@@ -171,4 +182,7 @@ _ARCHITECTURE_KNOBS = (
     "qk_norm",
     "tie_embeddings",
     "sliding_window",
+    "num_experts",
+    "experts_per_token",
+    "normalize_gates",
 )

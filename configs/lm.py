@@ -36,6 +36,15 @@ class Quickstart(LlamaBlocks):
 
 
 @register
+class TinyMoE(Quickstart):
+    """Quickstart with eight experts in each block, of which a token takes two."""
+
+    num_layers = 4
+    num_experts = 8
+    mlp_dim = 128
+
+
+@register
 class CharGPT(FromScratch):
     """nanoGPT's CPU recipe, on the characters of train_files and eval_files."""
 
@@ -109,6 +118,7 @@ class Llama1B(LlamaBlocks):
 
     tokenizer = "meta-llama/Llama-3.2-1B"
     vocab_size = 128_256
+    token_dtype = "uint32"
     seq_len = 2048
     num_layers = 16
     num_heads = 32
@@ -124,3 +134,37 @@ class Llama1B(LlamaBlocks):
     learning_rate = 4e-4
     warmup_steps = 1000
     beta2 = 0.95
+
+
+@register
+class Llama8B(Llama1B):
+    """Llama 3.1 8B's architecture, with four million tokens a step."""
+
+    tokenizer = "meta-llama/Llama-3.1-8B"
+    seq_len = 8192
+    num_layers = 32
+    model_dim = 4096
+    mlp_dim = 14_336
+    rope_factor = 8.0
+    tie_embeddings = False
+    remat = "full"
+
+    mesh = {"fsdp": -1}
+    microbatches = 4
+    num_train_steps = 250_000
+    learning_rate = 3e-4
+    warmup_steps = 2000
+
+
+@register
+class Llama70B(Llama8B):
+    """Llama 3.1 70B's architecture, with four million tokens a step."""
+
+    num_layers = 80
+    num_heads = 64
+    model_dim = 8192
+    mlp_dim = 28_672
+
+    mesh = {"fsdp": -1, "tensor": 8}
+    microbatches = 16
+    learning_rate = 1.5e-4

@@ -28,6 +28,8 @@ _HOMES = {
     "decode": ".api",
     "export": ".api",
     "infer": ".api",
+    "inspect": ".api",
+    "serve": ".serving",
     "sweep": ".api",
     "verify": ".api",
 }
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     from .api import evaluate as evaluate
     from .api import export as export
     from .api import infer as infer
+    from .api import inspect as inspect
     from .api import sweep as sweep
     from .api import train_and_evaluate as train_and_evaluate
     from .api import verify as verify
@@ -45,6 +48,7 @@ if TYPE_CHECKING:
     from .registry import get_model as get_model
     from .registry import register as register
     from .runner import InferenceRunner as InferenceRunner
+    from .serving import serve as serve
     from .trainer.core.contracts import Dataset as Dataset
     from .trainer.core.errors import UserError as UserError
     from .trainer.core.knobs import Role as Role

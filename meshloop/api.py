@@ -13,7 +13,7 @@ from .trainer.core.errors import UserError
 from .trainer.loops import decode as decoding
 from .trainer.loops import evaluate as evaluation
 from .trainer.loops import export as exporting
-from .trainer.loops import follow, train
+from .trainer.loops import follow, inspection, train
 from .trainer.loops import verify as verifying
 from .trainer.loops.experiment import Experiment
 from .trainer.loops.infer import inferences
@@ -101,3 +101,17 @@ def verify(model: Model | None, job_log_dir: Folder = None, **flags: Any) -> lis
     """Checks an experiment, a job's checkpoints, or both. Raises if a check fails."""
     experiment, launch = begin(model or Experiment, job_log_dir, flags)
     return verifying.verify(experiment if model else None, launch, bool(job_log_dir))
+
+
+def inspect(
+    model: Model,
+    job_log_dir: Folder = None,
+    *,
+    accelerator: str | None = None,
+    num_devices: int | None = None,
+    compile: bool = False,
+    **flags: Any,
+) -> Record:
+    """Prints what the experiment needs on its mesh, which need not exist. Returns the figures."""
+    values.check("num_devices", num_devices, values.Count | None)
+    return inspection.inspect(*begin(model, job_log_dir, flags), accelerator, num_devices, compile)

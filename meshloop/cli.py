@@ -85,11 +85,12 @@ def _dispatch(arguments: list[str], before_a_loop: Callable[[], None]) -> int:
     command = flags.parse([argument for argument in arguments if argument not in _HELP])
     given = dict(command.flags)
     runtime = make_runtime(None if command.mode == "launch" else command.runtime)
-    if command.mode in flags.LOOPS:
+    if command.mode in (*flags.LOOPS, "serve"):
         before_a_loop()
     if runtime.tune_allocator:
         startup.tune_allocator()
-    if command.mode == "verify" and "jax" not in sys.modules:
+    is_fresh = "jax" not in sys.modules
+    if command.mode == "verify" and is_fresh:
         os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
     from . import registry
 
@@ -115,6 +116,16 @@ def _dispatch(arguments: list[str], before_a_loop: Callable[[], None]) -> int:
         from .launching import launch
 
         return launch(experiment, command)
+
+    if command.mode == "serve":
+        from .serving import serve
+
+        serve(experiment, runtime=runtime, **given)
+        return 0
+    if given.get("compile") and is_fresh:
+        from .trainer.loops.planning import simulate_devices
+
+        simulate_devices(experiment, given.get("num_devices"))
 
     from . import api
 

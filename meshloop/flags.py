@@ -15,13 +15,15 @@ MODES = {
     "decode_once": "decode with the newest checkpoint, or the named step",
     "infer": "write what a model's method gives for each example",
     "export": "write a Hugging Face folder",
+    "serve": "answer OpenAI's HTTP protocol",
+    "inspect": "show knobs, weights, shardings and memory, for any mesh",
     "verify": "check an experiment, and a job's checkpoints",
     "sweep": "search over knobs: --sweep.KNOB=[A,B] or --sweep.KNOB='log(LOW,HIGH)'",
     "launch": "run another mode as local processes, under Slurm or on Kubernetes",
     "list": "show the registered experiments",
 }
 LOOPS = ("train", "eval", "decode", "decode_once", "infer", "sweep")
-_READERS = ("train", "eval", "decode", "decode_once", "infer", "export")
+_READERS = ("train", "eval", "decode", "decode_once", "infer", "export", "serve", "inspect")
 _WITH_MODEL = tuple(mode for mode in MODES if mode != "list")
 _TEXT, _BOOL, _INT = flags.DEFINE_string, flags.DEFINE_bool, flags.DEFINE_integer
 
@@ -42,6 +44,12 @@ _FLAGS: dict[str, tuple[Any, Sequence[str], str]] = {
     "output_dir": (_TEXT, ["export"], "The folder to write."),
     "export_adapter": (_BOOL, ["export"], "Write LoRA weights as a PEFT adapter, unmerged."),
     "export_dtype": (_TEXT, ["export"], "float32 (the default), bfloat16 or float16."),
+    "host": (_TEXT, ["serve"], "The address to listen on; 127.0.0.1 by default."),
+    "port": (_INT, ["serve"], "8000 by default; 0 takes a free one."),
+    "follow_checkpoints": (_BOOL, ["serve"], "Swap in each new checkpoint of the job."),
+    "accelerator": (_TEXT, ["inspect"], "Tell whether it fits this one, such as h100."),
+    "num_devices": (_INT, ["inspect"], "The number of devices, for a mesh with a -1."),
+    "compile": (_BOOL, ["inspect"], "Also compile the step, on simulated devices."),
     "num_trials": (_INT, ["sweep"], "Let Optuna choose this many trials, instead of a grid."),
     "prune": (_BOOL, ["sweep"], "Stop trials that fall behind the median."),
     "cluster": (_TEXT, ["launch"], "A profile's name or file; local by default."),

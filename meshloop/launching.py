@@ -39,7 +39,9 @@ def launch(experiment: Experiment, command: flags.Command) -> int:
         folder = os.path.abspath(os.path.expanduser(folder))
 
     runtime = {key: str(value) for key, value in settings.items() if key in SETTINGS}
-    shared = {key: given[key] for key in ("model", "module", "tfds_data_dir") if key in given}
+    shared: dict[str, Any] = {
+        key: given[key] for key in ("model", "module", "tfds_data_dir") if key in given
+    }
     # The evaluator has one node, whatever mesh the trainer's nodes form.
     knobs = command.knobs | {"mesh": "{'fsdp': -1}", "dcn_mesh": "None"}
     plan = make_plan(

@@ -49,7 +49,13 @@ class Predictor:
     def stream(self, text: Any, **settings: Any) -> Iterator[str]:
         """The continuation of one prompt, piece by piece. Closing the iterator cancels it."""
         pieces: collections.deque[str] = collections.deque()
-        answer = self.generator.start(next(self._numbers), _row(text, settings), pieces.append)
+
+        def keep(sample: int, piece: Record) -> None:
+            if piece["text"] and not sample:
+                pieces.append(piece["text"])
+
+        request = self.generator.prepare(next(self._numbers), _row(text, settings))
+        answer = self.generator.start(request, keep)
         try:
             while pieces or answer.result is None:
                 if pieces:

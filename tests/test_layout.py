@@ -11,7 +11,7 @@ LAYERS = [
     {"backends", "data", "layers", "checkpoints"},
     {"models"},
     {"tasks", "inference", "hub"},
-    {"loops", "launch"},
+    {"loops", "launch", "serving"},
     {"registry"},
     {"configs"},
 ]

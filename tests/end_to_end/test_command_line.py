@@ -43,7 +43,10 @@ LONG = (
         ("--model=Tiny --runtime.pol_seconds=1", "poll_seconds"),
         ("--model=Tiny --restore_checkpoint_step=last", "restore_checkpoint_step"),
         ("--model=Tiny --fdl.mesh={'fsdp':3}", "needs 3 devices, but this run has 4"),
-        ("--model=Tiny --fdl.mesh={'model':4}", "The axes are data, fsdp, tensor"),
+        (
+            "--model=Tiny --fdl.mesh={'model':4}",
+            "The axes are data, stage, fsdp, expert, sequence, tensor",
+        ),
         ("--model=Tiny --fdl.mesh={'tensor':4}", "Sizes that do: [1, 2]"),
         ("--model=Tiny --fdl.model_dim=18", "model_dim (18) must be a multiple of num_heads (4)"),
         ("--model=Tiny --fdl.vocab_size=10", "257 tokens"),

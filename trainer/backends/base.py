@@ -1,6 +1,7 @@
 """What the two backends share. Outside a compiled step, all arrays are global arrays on `mesh`."""
 
 import abc
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +11,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..core import hardware
+from ..core.axes import AXES, BATCH_AXES, WEIGHT_RULES, partition_spec
 from ..core.contracts import Batch, Tree
 from ..core.errors import UserError
-from .mesh import AXES, BATCH_AXES, partition_spec
 
 _SMALL_STATE = 2**24
 
@@ -32,7 +33,7 @@ class Backend(abc.ABC):
         self.sizes = {axis: mesh.shape.get(axis, 1) for axis in AXES}
         row_axes = tuple(axis for axis in BATCH_AXES if axis in mesh.shape)
         self.by_rows = NamedSharding(mesh, PartitionSpec(row_axes))
-        self.row_shards = self.sizes["data"] * self.sizes["fsdp"]
+        self.row_shards = math.prod(self.sizes[axis] for axis in BATCH_AXES)
 
     @property
     @abc.abstractmethod
@@ -69,11 +70,20 @@ class Backend(abc.ABC):
 
         def with_sharding(leaf: Any) -> jax.ShapeDtypeStruct:
             array = leaf.value if isinstance(leaf, nn.Partitioned) else leaf
-            spec = partition_spec(getattr(leaf, "names", ()), array.shape, self.sizes)
+            spec = partition_spec(getattr(leaf, "names", ()), array.shape, self.sizes, WEIGHT_RULES)
             sharding = NamedSharding(self.mesh, spec)
             return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
         return jax.tree.map(with_sharding, shapes, is_leaf=lambda x: isinstance(x, nn.Partitioned))
+
+    def require_room(self, layout: Tree) -> None:
+        needed, room = bytes_on_a_device(layout), hardware.memory(self.mesh.local_devices[0])
+        if needed > room:
+            raise UserError(
+                f"With {self.name}, each device would hold {needed / 1e9:,.1f} GB of state, but "
+                f"has {room / 1e9:,.1f} GB. Use a mesh that splits the model, such as "
+                "--fdl.mesh=\"{'fsdp': -1}\", on enough devices: --mode=inspect tells how many."
+            )
 
     def create(self, make: Callable[..., Tree], layout: Tree, given: Tree, seed: int) -> Tree:
         """Runs `make(given, seed)` so that each device only ever holds its part of the result."""
@@ -87,7 +97,7 @@ class Backend(abc.ABC):
 
     def replicas(self) -> list[Mesh]:
         """Groups of devices that each hold a whole copy of the weights."""
-        groups = self.mesh.devices.reshape(-1, 1, self.sizes["fsdp"], self.sizes["tensor"])
+        groups = self.mesh.devices.reshape(-1, 1, *(self.sizes[axis] for axis in AXES[1:]))
         return [Mesh(group, AXES) for group in groups]
 
     def teams(self) -> tuple[int, list[int]]:
@@ -110,6 +120,11 @@ class Backend(abc.ABC):
 
 def shardings_of(tree: Tree) -> Tree:
     return jax.tree.map(lambda array: array.sharding, tree)
+
+
+def bytes_on_a_device(layout: Tree) -> int:
+    leaves = jax.tree.leaves(layout)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
 def view_on(mesh: Mesh, tree: Tree) -> Tree:

@@ -1,22 +1,22 @@
 """One program over global arrays, which the compiler partitions across the mesh."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
+from ..core.axes import logical_axes
 from ..core.contracts import Batch, Tree
 from .base import Backend, shardings_of
-from .mesh import logical_axes, make_mesh
 
 
 class SpmdBackend(Backend):
-    def __init__(
-        self, sizes: Mapping[str, int], dcn_sizes: Mapping[str, int] | None = None
-    ) -> None:
-        super().__init__(make_mesh(sizes, dcn_sizes))
-        self.name = "SPMD mesh " + " ".join(f"{axis}={n}" for axis, n in self.mesh.shape.items())
+    def __init__(self, mesh: Mesh) -> None:
+        super().__init__(mesh)
+        used = [f"{axis}={size}" for axis, size in mesh.shape.items() if size > 1]
+        self.name = f"SPMD mesh {' '.join(used) or 'data=1'}"
 
     @property
     def shards_in_step(self) -> int:

@@ -14,8 +14,8 @@ Batch = dict[str, Any]
 Metrics = dict[str, tuple[Any, Any]]
 """Name to (sum, weight). Pairs add up exactly across microbatches, devices and batches.
 
-`loss` is what training lowers. The sum of `tokens`, or else the weight of the loss, is the work
-that throughput counts."""
+Training lowers `loss` plus any `auxiliary_loss`. The sum of `tokens`, or else the weight of the
+loss, is the work that throughput counts."""
 
 Record = dict[str, Any]
 
@@ -53,6 +53,10 @@ class Dataset(abc.ABC):
         batches. The last batch of a finite sequence may come short; the loop pads it.
         """
 
+    def blank_row(self) -> Batch | None:
+        """One row of the right shapes, if they are known without reading the data."""
+        return None
+
     def num_batches(self) -> int | None:
         """For the progress bar, if it is known."""
         return None
@@ -63,7 +67,7 @@ class Dataset(abc.ABC):
         return {}, ()
 
     def pictures(self, records: list[Record]) -> dict[str, Any]:
-        """Images for TensorBoard, each uint8 [height, width, channels], given the first records."""
+        """uint8 images [height, width, channels] for TensorBoard, given the first records."""
         return {}
 
     def for_inference(self) -> "Dataset":

@@ -1,28 +1,53 @@
 """Facts about the devices at hand."""
 
+import contextlib
 import functools
 import pathlib
 import re
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 
-# Dense bfloat16 operations a second, by JAX's exact device kind.
-_PEAK_FLOPS = {
-    "NVIDIA A100-SXM4-40GB": 312e12,
-    "NVIDIA A100-SXM4-80GB": 312e12,
-    "NVIDIA H100 80GB HBM3": 989e12,
-    "NVIDIA H100 PCIe": 756e12,
-    "NVIDIA H200": 989e12,
-    "TPU v4": 275e12,
-    "TPU v5 lite": 197e12,
-    "TPU v5": 459e12,
-    "TPU v6 lite": 918e12,
+
+class Accelerator(NamedTuple):
+    kind: str
+    """JAX's exact name for it."""
+    flops: float
+    """Dense bfloat16 operations a second."""
+    memory: int
+
+
+_GIB = 2**30
+ACCELERATORS = {
+    "a100-40gb": Accelerator("NVIDIA A100-SXM4-40GB", 312e12, 40 * _GIB),
+    "a100": Accelerator("NVIDIA A100-SXM4-80GB", 312e12, 80 * _GIB),
+    "h100": Accelerator("NVIDIA H100 80GB HBM3", 989e12, 79 * _GIB),
+    "h100-pcie": Accelerator("NVIDIA H100 PCIe", 756e12, 79 * _GIB),
+    "h200": Accelerator("NVIDIA H200", 989e12, 140 * _GIB),
+    "tpu-v4": Accelerator("TPU v4", 275e12, 32 * _GIB),
+    "tpu-v5e": Accelerator("TPU v5 lite", 197e12, 16 * _GIB),
+    "tpu-v5p": Accelerator("TPU v5", 459e12, 95 * _GIB),
+    "tpu-v6e": Accelerator("TPU v6 lite", 918e12, 32 * _GIB),
 }
+_planning = False
 
 
 def peak_flops(device_kind: str) -> float | None:
-    return _PEAK_FLOPS.get(device_kind)
+    return next((each.flops for each in ACCELERATORS.values() if each.kind == device_kind), None)
+
+
+@contextlib.contextmanager
+def planning() -> Iterator[None]:
+    """Programs are traced as they would be for an accelerator, whatever is at hand."""
+    global _planning
+    _planning = True
+    jax.clear_caches()
+    try:
+        yield
+    finally:
+        _planning = False
+        jax.clear_caches()
 
 
 @functools.cache
@@ -33,16 +58,17 @@ def cpu_features() -> frozenset[str]:
 
 
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    return not _planning and jax.default_backend() == "cpu"
 
 
-def free_memory(device: Any) -> int:
+def memory(device: Any, free: bool = False) -> int:
     """Bytes. Simulated CPU devices share the machine's."""
     if stats := device.memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"]
+        return stats["bytes_limit"] - free * stats["bytes_in_use"]
     import psutil
 
-    return psutil.virtual_memory().available // jax.local_device_count()
+    machine = psutil.virtual_memory()
+    return (machine.available if free else machine.total) // jax.local_device_count()
 
 
 def is_ampere_or_later() -> bool:
@@ -57,5 +83,5 @@ def resolve_dtype(dtype: str) -> str:
     if on_cpu():
         native = bool(cpu_features() & {"avx512_bf16", "amx_bf16"})
     else:
-        native = jax.default_backend() == "tpu" or is_ampere_or_later()
+        native = _planning or jax.default_backend() == "tpu" or is_ampere_or_later()
     return "bfloat16" if native else "float32"

@@ -21,6 +21,7 @@ SETTINGS: Table = {
     "follow_timeout_seconds": (values.Positive, 600.0),
     "poll_seconds": (values.Positive, 0.5),
     "profile_steps": (list[values.Count], []),
+    "max_queue": (values.Count, 1024),
     "detect_cluster": (bool, True),
     "expected_devices": (values.Natural, 0),
     "connect_timeout_seconds": (values.Count, 600),

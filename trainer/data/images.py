@@ -109,6 +109,9 @@ class Images(Dataset):
                 images = self._shifted(images, places)
             yield self._batch(images, self.labels[numbers])
 
+    def blank_row(self) -> Batch:
+        return self._batch(np.zeros((1, *self.image_shape), np.uint8), np.zeros(1, np.int32))
+
     def num_batches(self) -> int | None:
         return None if self.is_training else -(-len(self.labels) // self.batch_size)
 

@@ -44,7 +44,8 @@ class TextDataset(Dataset):
         from .text_examples import TextExamples
 
         given = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return TextExamples(**given | {"packing": False})
+        given["packing"] = False
+        return TextExamples(**given)
 
     def prepare(self, runtime: ConfigDict) -> str:
         self._tables: list[Rows] = []
@@ -82,6 +83,11 @@ class TextDataset(Dataset):
             if not is_packed:
                 del batch["segment_ids"], batch["positions"]
             yield batch
+
+    def blank_row(self) -> Batch:
+        tokens = np.zeros((1, self.seq_len), np.int32)
+        row = dict.fromkeys(("inputs", "targets", "segment_ids", "positions"), tokens)
+        return row | {"weights": tokens.astype(np.float32)}
 
     def num_batches(self) -> int | None:
         return None if self.is_training else -(-int(self._firsts[-1]) // self.batch_size)

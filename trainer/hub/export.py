@@ -40,10 +40,9 @@ def write_model(
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
         for tensor in family.tensors(family.read_config(hub_config)):
             joined = np.concatenate([ours(name) for name in tensor.weights])
-            yield (
-                tensor.name,
-                np.ascontiguousarray(joined.T if tensor.transposed else joined, dtype),
-            )
+            parts = joined if tensor.experts else [joined.T if tensor.transposed else joined]
+            for name, part in zip(tensor.names, parts, strict=True):
+                yield name, np.ascontiguousarray(part, dtype)
 
     _write_shards(folder, tensors())
     eos_ids = list(tokenizer.eos_ids) if tokenizer else []

@@ -52,28 +52,27 @@ class HubWeights:
                 del stored["lm_head.weight"]
             self._check(tensors, stored, wanted)
             with concurrent.futures.ThreadPoolExecutor(4) as pool:
-                loaded = pool.map(
-                    lambda tensor: _read(tensor, stored[tensor.name], wanted), tensors
-                )
+                loaded = pool.map(lambda tensor: _read(tensor, stored, wanted), tensors)
                 return {name: array for arrays in loaded for name, array in arrays.items()}
 
     def _check(
         self, tensors: list[Tensor], stored: dict[str, Any], wanted: Mapping[str, Any]
     ) -> None:
-        expected = {tensor.name for tensor in tensors}
+        expected = {name for tensor in tensors for name in tensor.names}
         faults = {"lacks": expected - stored.keys(), "has unused": stored.keys() - expected}
         for fault, names in faults.items():
             if names:
                 raise UserError(f"{self.name} {fault} tensors ({len(names)}): {sorted(names)[:5]}.")
         for tensor in tensors:
-            height, *rest = wanted[tensor.weights[0]].shape
+            height, *rest = wanted[tensor.weights[0]].shape[bool(tensor.experts) :]
             shape = [height * len(tensor.weights), *rest][:: -1 if tensor.transposed else 1]
-            found = stored[tensor.name]
-            if found.get_shape() != shape or found.get_dtype() not in _FLOATS:
-                raise UserError(
-                    f"{self.name}: {tensor.name} is {found.get_dtype()}{found.get_shape()}, "
-                    f"but config.json calls for floats of shape {shape}."
-                )
+            for name in tensor.names:
+                found = stored[name]
+                if found.get_shape() != shape or found.get_dtype() not in _FLOATS:
+                    raise UserError(
+                        f"{self.name}: {name} is {found.get_dtype()}{found.get_shape()}, "
+                        f"but config.json calls for floats of shape {shape}."
+                    )
 
 
 def _read(tensor: Tensor, stored: Any, wanted: Mapping[str, Any]) -> dict[str, jax.Array]:
@@ -81,9 +80,12 @@ def _read(tensor: Tensor, stored: Any, wanted: Mapping[str, Any]) -> dict[str, j
         def read_shard(index: Any) -> np.ndarray:
             spans = [range(size)[part] for part, size in zip(index, target.shape, strict=True)]
             slices = [slice(span.start, span.stop) for span in spans]
-            shift = place * target.shape[0]
+            if tensor.experts:
+                parts = [stored[name][tuple(slices[1:])] for name in tensor.names[slices[0]]]
+                return np.stack(parts).astype(target.dtype, copy=False)
+            whole, shift = stored[tensor.name], place * target.shape[0]
             slices[0] = slice(spans[0].start + shift, spans[0].stop + shift)
-            piece = stored[tuple(slices[::-1])].T if tensor.transposed else stored[tuple(slices)]
+            piece = whole[tuple(slices[::-1])].T if tensor.transposed else whole[tuple(slices)]
             return np.ascontiguousarray(piece, target.dtype)
 
         return jax.make_array_from_callback(target.shape, target.sharding, read_shard)

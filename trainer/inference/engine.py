@@ -15,12 +15,14 @@ from ..core.contracts import Tree
 from ..core.errors import UserError
 from ..layers.paged_cache import Placement
 from ..layers.quantized import scale_for
+from ..models.costs import cache_bytes_per_token
 from ..models.decoder import Decoder, Soft
 from .programs import Pool, outer_params, programs_for
 from .sampling import Sampled, Slot, make_slot
 from .settings import EngineSettings, Sampling
 
 _FIRST_CPU_POOL_BYTES = 2**29
+_FIXED_CPU_POOL_BYTES = 2**31
 _CALIBRATION_HEADROOM = 1.25
 _CALIBRATION_WINDOW = 512
 
@@ -42,6 +44,10 @@ class Span(NamedTuple):
     """In a prefill, the tokens that follow each of `tokens`, to get their log-probabilities."""
     image: np.ndarray | None = None
     """In a prefill, the pixels that the sequence's first `image_tokens` positions stand for."""
+    with_top: bool = False
+    """Whether the likeliest tokens in the place of each target are wanted too."""
+    allowed: np.ndarray | None = None
+    """In `generate`, a bit for each token that may be sampled, the lowest first."""
 
 
 class Engine:
@@ -60,8 +66,10 @@ class Engine:
         settings: EngineSettings | None = None,
         real_vocab_size: int | None = None,
         calibration_tokens: Sequence[int] = (),
+        fixed_pool: bool = False,
     ) -> None:
-        """Ids from `real_vocab_size` on are padding, and are never sampled."""
+        """Ids from `real_vocab_size` on are padding, and are never sampled. A pool that grows
+        needs new programs each time, so a server asks for a `fixed_pool`."""
         self.settings = settings = settings or EngineSettings()
         config, self._shape = model.config, model.config.architecture
         self.num_slots, self.page_size = settings.decode_slots, settings.page_size
@@ -101,16 +109,20 @@ class Engine:
         if self._kv_dtype == "int8_static":
             self._scales = self._calibrate(calibration_tokens)
         self.num_pages = self._pool_limit()
+        if fixed_pool and on_cpu and not settings.num_pages:
+            modest = max(
+                _FIXED_CPU_POOL_BYTES // self.page_bytes, -(-self.context // self.page_size)
+            )
+            self.num_pages = min(self.num_pages, modest)
         self.first_pages = self.num_pages
-        if on_cpu:  # Clearing gigabytes takes seconds, so there the pool grows as it is used.
+        if (
+            on_cpu and not fixed_pool
+        ):  # Clearing gigabytes takes seconds, so it grows as it is used.
             self.first_pages = min(self.num_pages, -(-_FIRST_CPU_POOL_BYTES // self.page_bytes))
 
     @property
     def page_bytes(self) -> int:
-        shape = self._shape
-        head = {"float32": 4, "bfloat16": 2}.get(self._kv_dtype, 1) * shape.head_dim
-        head += 2 * (self._kv_dtype == "int8")
-        return 2 * shape.num_layers * shape.num_kv_heads * self.page_size * head
+        return self.page_size * cache_bytes_per_token(self._shape, self._kv_dtype)
 
     def init_decode_state(self) -> DecodeState:
         slots = self._programs.new_slots(self._slot(Sampling(), (0, 0), (), 0), self.num_slots)
@@ -118,9 +130,9 @@ class Engine:
 
     def prefill(
         self, state: DecodeState, spans: Sequence[Span]
-    ) -> tuple[DecodeState, list[list[float]]]:
+    ) -> tuple[DecodeState, list[list[Sampled]]]:
         """Fills the spans' pages, in order, so a span may read pages that an earlier one fills.
-        Returns the log-probabilities of each span's `targets`."""
+        Returns each of a span's `targets` as if it had been sampled."""
         chunks = [
             (index, _part_of(span, slice(at, at + self._chunk)))
             for index, span in enumerate(spans)
@@ -133,7 +145,7 @@ class Engine:
             if span.image is not None and span.start < self.image_tokens
         }
         pools = self._with_room(state.pools, spans)
-        scored: list[list[float]] = [[] for _ in spans]
+        scored: list[list[Sampled]] = [[] for _ in spans]
         at = 0
         while at < len(chunks):
             size = self._prefill_size(len(chunks) - at)
@@ -146,9 +158,11 @@ class Engine:
             )
             if any(row.targets for row in rows):
                 targets = _padded([row.targets or () for row in rows], size, self._chunk)
-                logprobs = np.asarray(self._programs.score(outer, x, targets))
-                for owner, row, found in zip(owners, rows, logprobs, strict=False):
-                    scored[owner] += found[: len(row.targets or ())].tolist()
+                with_top = np.bool(any(row.with_top for row in rows))
+                found = jax.device_get(self._programs.score(outer, x, targets, with_top))
+                for index, (owner, row) in enumerate(zip(owners, rows, strict=True)):
+                    columns = (array[index, : len(row.targets or ())].tolist() for array in found)
+                    scored[owner] += map(Sampled, *columns)
             at += size
         return state._replace(pools=pools), scored
 
@@ -179,7 +193,12 @@ class Engine:
         last_tokens, slot_of_row, positions = np.array(rows + padding, np.int32).T
         logits = self._programs.logits(outer_params(self.params), x, positions)
         slots, sampled = self._programs.sample(
-            state.slots, logits, last_tokens, slot_of_row, positions
+            state.slots,
+            logits,
+            last_tokens,
+            slot_of_row,
+            positions,
+            self._masks(spans, len(positions)),
         )
         return DecodeState(pools, slots), sampled
 
@@ -197,6 +216,27 @@ class Engine:
         return state._replace(
             pools=[self._programs.copy_pages(pool, sources, targets) for pool in pools]
         )
+
+    def warm_up(self, state: DecodeState) -> DecodeState:
+        """Compiles every program that text requests can need. No page may be in use."""
+        state = self.release(state, 0)
+        for size in self._prefill_sizes:
+            state, _ = self.prefill(state, [Span((0,), 0, (0,), targets=(0,))] * size)
+        for size in self._generate_sizes:
+            for allowed in (None, np.ones(1, np.uint8)):
+                state, _ = self.generate(state, [Span((0,), 0, (0,), allowed=allowed)] * size)
+        for power in range(math.ceil(math.log(self.num_slots, 4)) + 1):
+            state = self.copy_pages(state, [(0, 0)] * 4**power)
+        return jax.block_until_ready(state)
+
+    def _masks(self, spans: Sequence[Span], rows: int) -> np.ndarray | None:
+        if all(span.allowed is None for span in spans):
+            return None
+        masks = np.full((rows, -(-self._shape.vocab_size // 8)), 255, np.uint8)
+        for mask, span in zip(masks, spans, strict=False):
+            if span.allowed is not None:
+                mask[: len(span.allowed)] = span.allowed[: len(mask)]
+        return masks
 
     def _convert(self, model: Decoder, params: Tree) -> Tree:
         dtype = (
@@ -251,15 +291,13 @@ class Engine:
         while size < needed:
             size *= 4
         if size > held:
-            for index, pool in enumerate(
-                pools
-            ):  # In place, so that each old layer is freed in turn.
+            for index, pool in enumerate(pools):  # In place, to free each old layer in turn.
                 pools[index] = self._programs.grow(pool, min(size, self.num_pages))
         return pools
 
     def _pool_limit(self) -> int:
         enough = self.num_slots * -(-self.context // self.page_size)
-        free = hardware.free_memory(self._mesh.local_devices[0]) * self._mesh.shape["tensor"]
+        free = hardware.memory(self._mesh.local_devices[0], free=True) * self._mesh.shape["tensor"]
         if self._mesh.is_multi_process:
             free = min(processes.exchange("pool", free))
         fits = int(free * 0.7) // self.page_bytes

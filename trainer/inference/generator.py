@@ -1,7 +1,7 @@
 """Text in, text out: streams rows through the engines and yields their results in order."""
 
 import collections
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ..core import values
@@ -13,7 +13,8 @@ from ..data.images import read_image
 from ..data.readers import Cell
 from ..data.tokenizers import Tokenizer
 from .engine import Engine
-from .requests import Answer, BeamSearch, Request, Samples, refusal
+from .guides import guide_for
+from .requests import Answer, BeamSearch, OnPiece, Request, Samples, refusal
 from .scheduler import Scheduler
 from .settings import Sampling
 
@@ -29,7 +30,7 @@ class TextGenerator:
         self, engines: Sequence[Engine], tokenizer: Tokenizer, sampling: Sampling, seed: int
     ) -> None:
         self.schedulers = [Scheduler(engine) for engine in engines]
-        self._tokenizer, self._sampling, self._seed = tokenizer, sampling, seed
+        self.tokenizer, self._sampling, self._seed = tokenizer, sampling, seed
 
     def run(self, rows: Iterable[tuple[int, Record]]) -> Iterator[Record]:
         """`rows` pairs each row with its number, on which its randomness depends unless it has a
@@ -44,7 +45,7 @@ class TextGenerator:
                     and (row := next(rows, None))
                 ):
                     try:
-                        ahead.append(self.start(*row))
+                        ahead.append(self.start(self.prepare(*row)))
                     except UserError as error:
                         ahead.append(refusal(str(error)))
                 if not ahead:
@@ -58,10 +59,15 @@ class TextGenerator:
                 if isinstance(answer, Answer):
                     answer.cancel()
 
-    def start(
-        self, number: int, row: Record, on_text: Callable[[str], Any] | None = None
-    ) -> Answer:
+    def start(self, request: Request, on_piece: OnPiece = None) -> Answer:
         scheduler = min(self.schedulers, key=lambda scheduler: scheduler.load)
+        sampling = request.sampling
+        kind = BeamSearch if sampling.num_beams > 1 and sampling.max_new_tokens else Samples
+        return kind(request, scheduler, self.tokenizer, on_piece)
+
+    def prepare(self, number: int, row: Record) -> Request:
+        """Tokenizes and checks a row. It changes nothing, so any thread may call it."""
+        scheduler = self.schedulers[0]
         prompt, is_text = self._tokens(row, scheduler.engine)
         given = {name: row[name] for name in ROW_SETTINGS if row.get(name) is not None}
         settings = {name: v for name, v in given.items() if v or not isinstance(v, Cell)}
@@ -76,17 +82,16 @@ class TextGenerator:
                 setattr(sampling, name, value)
         if sampling.eos_ids is None or sampling.ignore_eos:
             known = [
-                token for token in self._tokenizer.eos_ids if token < scheduler.engine.vocab_size
+                token for token in self.tokenizer.eos_ids if token < scheduler.engine.vocab_size
             ]
             sampling.eos_ids = [] if sampling.ignore_eos else known
         sampling.check_sampling(scheduler.engine.vocab_size)
         image = _image(row, scheduler.engine)
         prompt = [0] * scheduler.engine.image_tokens + prompt if prompt else prompt
         scheduler.check(len(prompt), sampling.max_new_tokens)
-        kind = BeamSearch if sampling.num_beams > 1 and sampling.max_new_tokens else Samples
-        return kind(
-            Request(prompt, sampling, seed, is_text, on_text, image), scheduler, self._tokenizer
-        )
+        schema = sampling.json_schema
+        guide = None if schema is None else guide_for(schema, self.tokenizer)
+        return Request(prompt, sampling, seed, is_text, image, guide)
 
     def step(self) -> None:
         for scheduler in self.schedulers:
@@ -99,7 +104,7 @@ class TextGenerator:
         return any(scheduler.load < scheduler.engine.num_slots for scheduler in self.schedulers)
 
     def _tokens(self, row: Record, engine: Engine) -> tuple[list[int], bool]:
-        tokenizer, is_chat = self._tokenizer, "prompt" not in row
+        tokenizer, is_chat = self.tokenizer, "prompt" not in row
         if is_chat:
             text = chat.render(tokenizer, chat.check_messages(json_field(row, "messages")), True)
         elif isinstance(row["prompt"], list):

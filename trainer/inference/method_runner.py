@@ -13,8 +13,8 @@ from flax import traverse_util
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..backends import sharding
-from ..backends.mesh import BATCH_AXES, logical_axes
 from ..core import authors
+from ..core.axes import BATCH_AXES, logical_axes
 from ..core.contracts import Batch, Tree
 from ..core.errors import unknown
 
@@ -95,7 +95,8 @@ class MethodRunner:
 
     def __call__(self, input_batch: Tree) -> Output:
         leaves, tree = jax.tree.flatten(input_batch, is_leaf=_is_list_of_text)
-        specs = tree.flatten_up_to(sharding.complete_partition_spec_tree(tree, self._inputs))
+        complete = sharding.complete_partition_spec_tree(tree, self._inputs)
+        specs = tree.flatten_up_to(complete)  # type: ignore[attr-defined]
         placed = [
             None if sharding.is_text(leaf) else self._place(leaf, spec)
             for leaf, spec in zip(leaves, specs, strict=True)
@@ -116,7 +117,9 @@ class MethodRunner:
             array = sharding.replicate_to_local_data(array)
         rows = len(array) if array.ndim else 0
         padded = sharding.pad_rows(array, -(-rows // shards) * shards) if rows else array
-        placed = {"rows": jax.make_array_from_callback(padded.shape, placement, padded.__getitem__)}
+        placed: dict[str, Any] = {
+            "rows": jax.make_array_from_callback(padded.shape, placement, padded.__getitem__)
+        }
         if padded is not array:
             placed[sharding.DISPATCH_KEY] = np.eye(len(padded), rows, dtype=bool)
         return placed

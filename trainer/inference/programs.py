@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..backends.mesh import logical_axes
 from ..core import hardware, trees
+from ..core.axes import logical_axes
 from ..core.contracts import Tree
 from ..layers.paged_cache import PagedCache, Placement, Store
 from ..layers.quantized import Int8Matrix
 from ..models import lora
 from ..models.block import apply_block
 from ..models.decoder import Decoder
-from .sampling import Sampled, Slot, sample
+from .sampling import Sampled, Slot, sample, score
 
 Pool = tuple[Store, Store]
 """One layer's keys and values."""
@@ -80,7 +80,7 @@ class Programs:
     def _run_layer(
         self, params: Tree, pool: Pool, x: jax.Array, layout: Any, placement: Placement
     ) -> Any:
-        x, cache = apply_block(
+        x, cache, _ = apply_block(
             self._model.config, params, x, layout, None, PagedCache(*pool, placement)
         )
         return x, (cache.keys, cache.values)
@@ -94,11 +94,8 @@ class Programs:
         """Padded to the rows that sampling takes: it compiles slowly, so it has fewer sizes."""
         return jnp.pad(self._logits(params, x[:, 0]), ((0, len(positions) - len(x)), (0, 0)))
 
-    def _score(self, params: Tree, x: jax.Array, targets: jax.Array) -> jax.Array:
-        logits = self._logits(params, x)
-        return jnp.take_along_axis(logits, targets[..., None], -1)[..., 0] - jax.nn.logsumexp(
-            logits, -1
-        )
+    def _score(self, params: Tree, x: jax.Array, targets: jax.Array, with_top: Any) -> Sampled:
+        return score(self._logits(params, x), targets, with_top)
 
     def _sample(
         self,
@@ -107,10 +104,11 @@ class Programs:
         tokens: jax.Array,
         slot_of_row: jax.Array,
         positions: jax.Array,
+        masks: jax.Array | None,
     ) -> tuple[Slot, Sampled]:
         history = slots.history.at[slot_of_row, positions].set(tokens, mode="drop")
         slots = slots._replace(history=history)
-        return slots, sample(logits, slots, slot_of_row, positions)
+        return slots, sample(logits, slots, slot_of_row, positions, masks)
 
     def _insert(self, slots: Slot, index: jax.Array, slot: Slot) -> Slot:
         return jax.tree.map(lambda rows, row: rows.at[index].set(row), slots, slot)

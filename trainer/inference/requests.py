@@ -10,6 +10,7 @@ import numpy as np
 
 from ..core.contracts import Record
 from ..data.tokenizers import Tokenizer
+from .guides import Guide
 from .scheduler import Generation, Scheduler
 from .settings import MAX_TOP_LOGPROBS, Sampling
 from .text_stream import TextStream
@@ -21,16 +22,22 @@ class Request:
     sampling: Sampling
     seed: tuple[int, ...]
     prompt_is_text: bool = True
-    on_text: Callable[[str], Any] | None = None
-    """Receives the first sample's text piece by piece."""
     image: Any = None
+    guide: Guide | None = None
+
+
+OnPiece = Callable[[int, Record], Any] | None
+"""Gets a sample's number and a record of what is new. Only the last has a `finish_reason`."""
 
 
 class Answer(abc.ABC):
     """Submits a request's sequences and follows them until `result` is set."""
 
-    def __init__(self, request: Request, scheduler: Scheduler, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, request: Request, scheduler: Scheduler, tokenizer: Tokenizer, on_piece: OnPiece
+    ) -> None:
         self.request, self._scheduler, self._tokenizer = request, scheduler, tokenizer
+        self._on_piece = on_piece
         self.result: Record | None = None
         self._generations: list[Generation] = []
 
@@ -46,19 +53,26 @@ class Answer(abc.ABC):
         stops = request.sampling.stop_strings
         return TextStream(self._tokenizer, request.prompt, stops, request.prompt_is_text)
 
-    def _record(self, text: str, tokens: list[int], reason: str, logprobs: list[float]) -> Record:
+    def _record(
+        self, text: str, tokens: list[int], reason: str | None, logprobs: list[float]
+    ) -> Record:
         sampling = self.request.sampling
         if any(map(math.isnan, logprobs)):
             return refusal("The model's logits are not finite.")
         record: Record = {"text": text, "tokens": tokens, "finish_reason": reason}
-        if reason == "length" and len(tokens) < sampling.max_new_tokens:
-            record["context_full"] = True
         return record | ({"logprobs": logprobs} if sampling.logprobs else {})
+
+    def _marked(self, record: Record) -> Record:
+        is_short = len(record["tokens"]) < self.request.sampling.max_new_tokens
+        is_full = is_short and record["finish_reason"] == "length"
+        return record | ({"context_full": True} if is_full else {})
 
 
 class Samples(Answer):
-    def __init__(self, request: Request, scheduler: Scheduler, tokenizer: Tokenizer) -> None:
-        super().__init__(request, scheduler, tokenizer)
+    def __init__(
+        self, request: Request, scheduler: Scheduler, tokenizer: Tokenizer, on_piece: OnPiece
+    ) -> None:
+        super().__init__(request, scheduler, tokenizer, on_piece)
         self._texts: dict[Generation, tuple[TextStream, list[str]]] = {}
         self._records: dict[Generation, Record] = {}
         for number in range(request.sampling.num_samples):
@@ -72,6 +86,7 @@ class Samples(Answer):
                 key,
                 self,
                 request.image,
+                request.guide.copy() if request.guide else None,
             )
             scheduler.submit(generation)
             self._generations.append(generation)
@@ -87,23 +102,36 @@ class Samples(Answer):
                 reason = "stop"
                 break
         rest = stream.flush() if reason else ""
-        news = "".join(pieces[told:]) + rest
-        if news and self.request.on_text and generation is self._generations[0]:
-            self.request.on_text(news)
+        if self._on_piece:
+            piece = self._part(generation, told, rest, reason)
+            self._on_piece(self._generations.index(generation), piece)
         if not reason:
             return
-        count = len(pieces)
-        tokens = generation.tokens[start : start + count]
-        record = self._record("".join(pieces) + rest, tokens, reason, generation.logprobs[:count])
-        if generation.sampling.top_logprobs:
-            record["top_logprobs"] = generation.top_logprobs[:count]
-        if generation.prompt_logprobs is not None:
-            skipped = self._scheduler.engine.image_tokens
-            record["prompt_logprobs"] = [None, *generation.prompt_logprobs][skipped:]
-        self._records[generation] = record
+        self._records[generation] = self._marked(self._part(generation, 0, rest, reason))
         if len(self._records) == len(self._generations):
             samples = [self._records[item] for item in self._generations]
             self.result = samples[0] | ({"samples": samples} if len(samples) > 1 else {})
+
+    def _part(self, generation: Generation, first: int, rest: str, reason: str | None) -> Record:
+        """The record of the tokens from `first` on."""
+        if generation.guide and generation.guide.error:
+            return refusal(generation.guide.error)
+        pieces, start = self._texts[generation][1], generation.prompt_length
+        tokens, part = (
+            generation.tokens[start + first : start + len(pieces)],
+            slice(first, len(pieces)),
+        )
+        record = self._record(
+            "".join(pieces[part]) + rest, tokens, reason, generation.logprobs[part]
+        )
+        with_top, skipped = generation.sampling.top_logprobs, self._scheduler.engine.image_tokens
+        if with_top:
+            record["top_logprobs"] = generation.top_logprobs[part]
+        if generation.prompt_logprobs is not None and not first:
+            record["prompt_logprobs"] = [None, *generation.prompt_logprobs][skipped:]
+            if with_top:
+                record["prompt_top_logprobs"] = [None, *generation.prompt_top_logprobs][skipped:]
+        return record
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,8 +145,10 @@ class BeamSearch(Answer):
     """Each beam's step is an ordinary one-token request, and the prefix cache gives it its
     parent's pages. Scores and the stopping rule are Transformers' defaults."""
 
-    def __init__(self, request: Request, scheduler: Scheduler, tokenizer: Tokenizer) -> None:
-        super().__init__(request, scheduler, tokenizer)
+    def __init__(
+        self, request: Request, scheduler: Scheduler, tokenizer: Tokenizer, on_piece: OnPiece
+    ) -> None:
+        super().__init__(request, scheduler, tokenizer, on_piece)
         self._limit = min(
             request.sampling.max_new_tokens, scheduler.engine.context - len(request.prompt)
         )
@@ -179,9 +209,10 @@ class BeamSearch(Answer):
         ended = best.tokens[-1] in (self.request.sampling.eos_ids or ())
         stream = self._stream()
         text = "".join(map(stream.add, best.tokens[: -1 if ended else None]))
-        if self.request.on_text:
-            self.request.on_text(text)
-        self.result = self._record(text, best.tokens, "stop" if ended else "length", best.logprobs)
+        reason = "stop" if ended else "length"
+        self.result = self._marked(self._record(text, best.tokens, reason, best.logprobs))
+        if self._on_piece:
+            self._on_piece(0, self.result)
 
 
 def refusal(reason: str) -> Record:

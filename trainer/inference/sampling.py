@@ -63,9 +63,11 @@ def make_slot(
     )
 
 
-def sample(logits: jax.Array, slots: Slot, slot_of_row: jax.Array, positions: jax.Array) -> Sampled:
+def sample(
+    logits: jax.Array, slots: Slot, slot_of_row: jax.Array, positions: jax.Array, masks: Any = None
+) -> Sampled:
     """Chooses the token after `positions` for each row of `logits`. Rows of padding come last,
-    and name a slot beyond the last."""
+    and name a slot beyond the last. `masks` has a bit for each token that a row may take."""
     numbers, counts = slots.numbers[slot_of_row], slots.counts[slot_of_row]
     random = numbers[:, 0] > 0
     needs = _Needs(
@@ -76,11 +78,17 @@ def sample(logits: jax.Array, slots: Slot, slot_of_row: jax.Array, positions: ja
         top_logprobs=counts[:, 3] > 0,
     )
 
-    def one_row(needs: _Needs, logits: jax.Array, slot: jax.Array, position: jax.Array) -> Sampled:
-        return _sample_row(needs, logits, jax.tree.map(lambda x: x[slot], slots), position)
+    def one_row(
+        needs: _Needs, logits: jax.Array, index: jax.Array, position: jax.Array, mask: Any
+    ) -> Sampled:
+        slot = jax.tree.map(lambda x: x[index], slots)
+        if mask is not None:
+            is_open = jnp.unpackbits(mask, count=len(logits), bitorder="little")
+            slot = slot._replace(token_rules=jnp.where(is_open, slot.token_rules, _BANNED))
+        return _sample_row(needs, logits, slot, position)
 
     if hardware.on_cpu():  # A row fits in the cache, and pays only for its own settings.
-        rows = needs, logits, slot_of_row, positions
+        rows = needs, logits, slot_of_row, positions, masks
 
         def add_row(index: jax.Array, sampled: Sampled) -> Sampled:
             row = one_row(*jax.tree.map(lambda x: x[index], rows))
@@ -90,7 +98,7 @@ def sample(logits: jax.Array, slots: Slot, slot_of_row: jax.Array, positions: ja
         empty = Sampled(column.astype(jnp.int32), column, top.astype(jnp.int32), top)
         return jax.lax.fori_loop(0, (slot_of_row < len(slots.key)).sum(), add_row, empty)
     shared = jax.tree.map(jnp.any, needs)
-    return jax.vmap(one_row, (None, 0, 0, 0))(shared, logits, slot_of_row, positions)
+    return jax.vmap(one_row, (None, 0, 0, 0, 0))(shared, logits, slot_of_row, positions, masks)
 
 
 class _Needs(NamedTuple):
@@ -122,6 +130,20 @@ def _sample_row(needs: _Needs, logits: jax.Array, slot: Slot, position: jax.Arra
     )
     norm = jax.nn.logsumexp(logits)
     return Sampled(token, logits[token] - norm, top_tokens, top_logits - norm)
+
+
+def score(logits: jax.Array, targets: jax.Array, with_top: jax.Array) -> Sampled:
+    """As if `targets` had been sampled from `logits`, both with rows and time as first axes."""
+    rows, count = logits.reshape(targets.size, -1), _top_count(logits)
+    top_logits, top_tokens = jax.lax.cond(
+        with_top,
+        lambda: tuple(jax.lax.top_k(rows, count)),
+        lambda: (jnp.zeros((len(rows), count)), jnp.zeros((len(rows), count), jnp.int32)),
+    )
+    norm = jax.nn.logsumexp(rows, -1, keepdims=True)
+    chosen = jnp.take_along_axis(rows, targets.reshape(-1, 1), -1)
+    scored = Sampled(targets.ravel(), (chosen - norm)[:, 0], top_tokens, top_logits - norm)
+    return jax.tree.map(lambda x: x.reshape(*targets.shape, *x.shape[1:]), scored)
 
 
 def _top_count(logits: jax.Array) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..core.errors import UserError
 from .engine import Engine, Span
+from .guides import Guide
 from .pages import PagePool, page_keys
 from .settings import Sampling
 
@@ -23,10 +24,12 @@ class Generation:
     key: Sequence[int] = (0, 0)
     owner: Any = None
     image: Any = None
+    guide: Guide | None = None
     finish_reason: str | None = None
     logprobs: list[float] = dataclasses.field(default_factory=list)
     top_logprobs: list[list[tuple[int, float]]] = dataclasses.field(default_factory=list)
     prompt_logprobs: list[float] | None = None
+    prompt_top_logprobs: list[list[tuple[int, float]]] = dataclasses.field(default_factory=list)
     pages: list[int] = dataclasses.field(default_factory=list)
     slot: int | None = None
 
@@ -89,6 +92,10 @@ class Scheduler:
         elif generation in self.waiting:
             self.waiting.remove(generation)
 
+    def free(self) -> None:
+        """Gives the devices' memory back. Only `check` works after this."""
+        self.state = self.engine.params = None  # type: ignore[assignment]
+
     def dispatch(self) -> None:
         """Starts a step. Other engines' steps may be started before `collect` waits for it."""
         self._make_room()
@@ -98,7 +105,13 @@ class Scheduler:
             (item, self._guess(item)) for item in sorted(self.running, key=lambda g: len(g.tokens))
         ]
         spans = [
-            Span((token,), len(item.tokens) - 1 + ahead, item.pages, item.slot or 0)
+            Span(
+                (token,),
+                len(item.tokens) - 1 + ahead,
+                item.pages,
+                item.slot or 0,
+                allowed=item.guide.allowed() if item.guide else None,
+            )
             for item, guesses in batch
             for ahead, token in enumerate([item.tokens[-1], *guesses])
         ]
@@ -138,9 +151,9 @@ class Scheduler:
         item.tokens.append(token)
         item.logprobs.append(logprob)
         if item.sampling.top_logprobs:
-            pairs = list(zip(*top, strict=True))[: item.sampling.top_logprobs]
-            item.top_logprobs.append([pair for pair in pairs if pair[1] > -1e30])
-        if token in (item.sampling.eos_ids or ()):
+            item.top_logprobs.append(_top_pairs(item.sampling, *top))
+        is_complete = item.guide and item.guide.advance(token)
+        if is_complete or token in (item.sampling.eos_ids or ()):
             item.finish_reason = "stop"
         elif len(item.tokens) >= self._length_limit(item):
             item.finish_reason = "length"
@@ -173,9 +186,10 @@ class Scheduler:
         if copies:
             self.state = self.engine.copy_pages(self.state, copies)
             self.pool.drop([source for source, _ in copies])
-        for item, span, logprobs in zip(admitted, spans, scored, strict=True):
+        for item, span, rows in zip(admitted, spans, scored, strict=True):
             if span.targets is not None:
-                item.prompt_logprobs = logprobs
+                item.prompt_logprobs = [row[1] for row in rows]
+                item.prompt_top_logprobs = [_top_pairs(item.sampling, *row[2:]) for row in rows]
             if item.sampling.max_new_tokens:
                 request = item.sampling, item.key, item.tokens, item.prompt_length
                 self.state = self.engine.insert(self.state, item.slot or 0, *request)
@@ -207,7 +221,14 @@ class Scheduler:
         self.statistics.reused += start
         self.statistics.prefilled += len(known) - start
         targets = item.tokens[1:] if must_score else None
-        span = Span(known[start:], start, item.pages, targets=targets, image=item.image)
+        span = Span(
+            known[start:],
+            start,
+            item.pages,
+            targets=targets,
+            image=item.image,
+            with_top=bool(item.sampling.top_logprobs),
+        )
         return span, [(source, item.pages[len(shared)]) for source in partial]
 
     def _guess(self, item: Generation) -> list[int]:
@@ -216,7 +237,7 @@ class Scheduler:
         count = min(
             self.engine.settings.speculative_tokens, self._length_limit(item) - len(tokens) - 1
         )
-        guesses = _look_up(tokens, count) if count > 0 else []
+        guesses = _look_up(tokens, count) if count > 0 and not item.guide else []
         while len(item.pages) < self._pages_for(len(tokens) + len(guesses)) and self.pool.available:
             item.pages.append(self.pool.take())
         return guesses[: len(item.pages) * self.engine.page_size - len(tokens)]
@@ -247,6 +268,13 @@ class Scheduler:
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.engine.page_size)
+
+
+def _top_pairs(sampling: Sampling, tokens: Any, logprobs: Any) -> list[tuple[int, float]]:
+    pairs = (
+        (tokens[rank], logprobs[rank]) for rank in range(min(sampling.top_logprobs, len(tokens)))
+    )
+    return [pair for pair in pairs if pair[1] > -1e30]
 
 
 def _look_up(tokens: list[int], count: int) -> list[int]:

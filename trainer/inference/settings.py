@@ -25,6 +25,7 @@ class Sampling(Knobs):
     eos_ids: list[Natural] | None = None
     ignore_eos: bool = False
     stop: str | list[str] | None = None
+    json_schema: dict[str, Any] | str | None = None
     logprobs: bool = False
     prompt_logprobs: bool = False
     top_logprobs: Annotated[int, Range(0, MAX_TOP_LOGPROBS)] = 0
@@ -60,12 +61,16 @@ class Sampling(Knobs):
             == vocab_size
         ):
             raise UserError(f"banned_tokens leaves none of the {vocab_size} tokens to choose.")
-        for name in _NOT_WITH_BEAMS if self.num_beams > 1 else ():
-            if getattr(self, name) != getattr(Sampling, name):
-                raise UserError(
-                    f"Beam search needs {name}={getattr(Sampling, name)}, "
-                    f"not {getattr(self, name)!r}."
-                )
+        if self.num_beams > 1:
+            self._require_defaults("Beam search", _NOT_WITH_BEAMS)
+        if self.json_schema is not None:
+            self._require_defaults("A JSON schema", ("stop", "min_new_tokens", "banned_tokens"))
+
+    def _require_defaults(self, feature: str, names: tuple[str, ...]) -> None:
+        for name in names:
+            value, default = getattr(self, name), getattr(Sampling, name)
+            if value != default and (value or default):
+                raise UserError(f"{feature} needs {name}={default}, not {value!r:.80}.")
 
 
 _NOT_WITH_BEAMS = (
@@ -74,6 +79,7 @@ _NOT_WITH_BEAMS = (
     "frequency_penalty",
     "presence_penalty",
     "stop",
+    "json_schema",
     "num_samples",
     "prompt_logprobs",
     "top_logprobs",

@@ -1,15 +1,20 @@
 """Attention over whole rows, for training and scoring."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from ..core import hardware
+from ..core.axes import constrain
 from .products import product
 
 _QUERY_BLOCK = 128
 _MOST_BLOCKS = 8
+_LONGEST_ROW_WITH_KEPT_WEIGHTS = 1024
+_LONGEST_ROW_WITH_DENSE_MASK = 4096
 
 
 class Sight(NamedTuple):
@@ -29,6 +34,12 @@ def attend(
     heads, each shared by a group of query heads."""
     length, head_dim = query.shape[1], query.shape[3]
     fits_cudnn = dtype == "bfloat16" and head_dim % 8 == 0 and head_dim <= 128 and length % 64 == 0
+    # cuDNN takes segments as a mask of length x length.
+    fits_cudnn &= sight.segment_ids is None or length <= _LONGEST_ROW_WITH_DENSE_MASK
+    # A sequence axis splits the heads here, so that each device sees whole rows.
+    query, key, value = (
+        constrain(x, "batch", None, "whole_length_heads", None) for x in (query, key, value)
+    )
     if fits_cudnn and not sight.prefix and hardware.is_ampere_or_later():
         return fused_attention(query, key, value, sight, dtype, "cudnn")
     return blockwise_attention(query, key, value, sight, dtype)
@@ -57,34 +68,63 @@ def blockwise_attention(
 ) -> jax.Array:
     """Takes the queries a block at a time, so that keys which the block cannot see cost nothing."""
     batch, length, heads, head_dim = query.shape
-    kv_heads, (segment_ids, window, causal, prefix) = key.shape[2], sight
-    group = heads // kv_heads
-    query = (query * head_dim**-0.5).reshape(batch, length, kv_heads, group, head_dim)
+    kv_heads, window = key.shape[2], sight.window
+    query = (query * head_dim**-0.5).reshape(batch, length, kv_heads, -1, head_dim)
     query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
-    block = max(_QUERY_BLOCK, -(-length // _MOST_BLOCKS))
+    block = -(-length // (_MOST_BLOCKS * _QUERY_BLOCK)) * _QUERY_BLOCK
     outputs = []
     for start in range(0, length, block):
         stop = min(start + block, length)
-        seen = slice(max(0, start - window + 1) if window else 0, stop if causal else length)
-        distance = jnp.arange(start, stop)[:, None] - jnp.arange(length)[seen]
-        visible = (((distance >= 0) | (not causal)) & (distance < (window or length)))[None]
-        if segment_ids is not None:
-            visible &= segment_ids[:, start:stop, None] == segment_ids[:, None, seen]
-        keys, values = key[:, :, seen], value[:, :, seen]
-        if prefix:
-            visible = jnp.pad(visible, ((0, 0), (0, 0), (len(prefix[0]), 0)), constant_values=True)
-            keys, values = (
-                jnp.concatenate([jnp.repeat(first.swapaxes(0, 1)[None], batch, 0), rest], axis=2)
-                for first, rest in zip(prefix, (keys, values), strict=True)
-            )
-        # A group's heads count as further queries, which makes both products plain batched ones.
-        visible = jnp.repeat(visible, group, axis=1)[:, None]
-        queries = query[:, :, start:stop].reshape(batch, kv_heads, -1, head_dim)
-        scores = product("bhqd,bhkd->bhqk", queries, keys, dtype)
-        weights = _softmax(jnp.where(visible, scores, -1e30))
-        outputs.append(product("bhqk,bhkd->bhqd", weights, values, dtype))
-    mixed = jnp.concatenate(outputs, axis=2).reshape(batch, kv_heads, length, group, head_dim)
-    return mixed.swapaxes(1, 2).reshape(batch, length, heads, head_dim)
+        seen = slice(max(0, start - window + 1) if window else 0, stop if sight.causal else length)
+        mix = functools.partial(_mix, key[:, :, seen], value[:, :, seen], seen, sight, dtype)
+        inputs = query[:, :, start:stop], jnp.arange(start, stop)
+        is_short = length <= _LONGEST_ROW_WITH_KEPT_WEIGHTS
+        outputs.append(mix(*inputs) if is_short else _in_pieces(mix, *inputs))
+    return jnp.concatenate(outputs, axis=2).swapaxes(1, 2).reshape(batch, length, heads, head_dim)
+
+
+def _mix(
+    keys: jax.Array,
+    values: jax.Array,
+    seen: slice,
+    sight: Sight,
+    dtype: str,
+    query: jax.Array,
+    positions: jax.Array,
+) -> jax.Array:
+    """`query` and the result are [batch, kv_heads, positions, group, head_dim]."""
+    batch, kv_heads, _, group, head_dim = query.shape
+    segment_ids, window, causal, prefix = sight
+    distance = positions[:, None] - jnp.arange(seen.start, seen.stop)
+    visible = (((distance >= 0) | (not causal)) & (distance < (window or 2**30)))[None]
+    if segment_ids is not None:
+        visible &= segment_ids[:, positions, None] == segment_ids[:, None, seen]
+    if prefix:
+        visible = jnp.pad(visible, ((0, 0), (0, 0), (len(prefix[0]), 0)), constant_values=True)
+        keys, values = (
+            jnp.concatenate([jnp.repeat(first.swapaxes(0, 1)[None], batch, 0), rest], axis=2)
+            for first, rest in zip(prefix, (keys, values), strict=True)
+        )
+    # A group's heads count as further queries, which makes both products plain batched ones.
+    visible = jnp.repeat(visible, group, axis=1)[:, None]
+    queries = query.reshape(batch, kv_heads, -1, head_dim)
+    # A sequence axis that does not divide the heads splits these queries instead.
+    queries = constrain(queries, "batch", "whole_length_heads", "length", None)
+    scores = product("bhqd,bhkd->bhqk", queries, keys, dtype)
+    weights = _softmax(jnp.where(visible, scores, -1e30))
+    return product("bhqk,bhkd->bhqd", weights, values, dtype).reshape(query.shape)
+
+
+def _in_pieces(mix: Callable[..., jax.Array], query: jax.Array, positions: jax.Array) -> jax.Array:
+    """One piece's weights exist at a time, and the backward pass computes them again. Memory then
+    grows with the length, not with its square."""
+    count, spare = len(positions), -len(positions) % _QUERY_BLOCK
+    query = jnp.pad(query, ((0, 0), (0, 0), (0, spare), (0, 0), (0, 0)))
+    pieces = query.reshape(*query.shape[:2], -1, _QUERY_BLOCK, *query.shape[3:])
+    places = jnp.pad(positions, (0, spare), mode="edge").reshape(-1, _QUERY_BLOCK)
+    again = jax.checkpoint(lambda piece: mix(*piece), prevent_cse=False)
+    mixed = jax.lax.map(again, (jnp.moveaxis(pieces, 2, 0), places))
+    return jnp.moveaxis(mixed, 0, 2).reshape(query.shape)[:, :, :count]
 
 
 @jax.custom_vjp

@@ -5,13 +5,13 @@ padding, are never computed.
 """
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
-from ..core import hardware
+from ..core import axes, hardware
 from .linear import project
 from .products import product
 
@@ -32,13 +32,28 @@ def cross_entropy(
     hidden: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array, dtype: str
 ) -> Scores:
     """`hidden` is [batch, time, width], `table` [vocab, width], and the others [batch, time]."""
+
+    def on_own_tokens(*arrays: jax.Array) -> Scores:
+        scores = _chunked(dtype, *arrays)
+        return scores._replace(total=scores.total.reshape(1, 1))
+
+    tokens = axes.spec_of(targets.shape, "batch", "scored_length")
+    inputs = tokens, PartitionSpec(), tokens, tokens
+    scores = axes.per_shard(on_own_tokens, inputs, tokens)(hidden, table, targets, weights)
+    return scores._replace(total=scores.total.sum())
+
+
+def _chunked(
+    dtype: str, hidden: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array
+) -> Scores:
     batch, length = targets.shape
+    table = axes.constrain(table, "vocab", None)
     chunks = -(-length // _chunk_length(batch, len(table)))
     chunk = -(-length // chunks)
     if chunks == 1:
         return _scores(dtype, chunk, hidden, table, targets, weights)
 
-    # Weighted positions move to the front of their own row, which keeps the batch sharded.
+    # Weighted positions move to the front of their own row.
     padded = [
         jnp.pad(x, [(0, 0), (0, chunks * chunk - length)] + [(0, 0)] * (x.ndim - 2))
         for x in (hidden, targets, weights)
@@ -55,9 +70,7 @@ def _chunk_length(batch: int, vocab_size: int) -> int:
     tokens = _TOKENS_IN_AN_ACCELERATOR_CHUNK
     if hardware.on_cpu():
         tokens = max(_LOGITS_IN_A_CPU_CHUNK // vocab_size, _LEAST_TOKENS_IN_A_CPU_CHUNK)
-    mesh = jax.sharding.get_abstract_mesh()
-    devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
-    return max(1, tokens * devices // batch)
+    return max(1, tokens * axes.open_axes().get("tensor", 1) // batch)
 
 
 def _sweep(

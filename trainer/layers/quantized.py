@@ -24,14 +24,14 @@ def quantize(x: jax.Array, scale: jax.Array) -> jax.Array:
 
 class Int8Matrix(struct.PyTreeNode):
     values: jax.Array
-    """[out, in]."""
+    """[out, in], or a stack of such."""
     scale: jax.Array
     """One for each output channel."""
 
     @classmethod
     def of(cls, matrix: jax.Array) -> Self:
-        scale = scale_for(jnp.abs(matrix).max(1))
-        return cls(quantize(matrix, scale[:, None]), scale)
+        scale = scale_for(jnp.abs(matrix).max(-1))
+        return cls(quantize(matrix, scale[..., None]), scale)
 
     def __getitem__(self, rows: jax.Array) -> jax.Array:
         return self.values[rows] * self.scale[rows][..., None]

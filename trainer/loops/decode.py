@@ -16,6 +16,7 @@ from ..data.prompts import PromptSet
 from ..data.sources import Source
 from ..inference.engine import Engine
 from ..inference.generator import ROW_SETTINGS, TextGenerator
+from ..inference.guides import guide_for
 from ..inference.settings import EngineSettings, Sampling, values_of
 from ..models.decoder import Decoder
 from .drafts import Draft, read_records
@@ -137,10 +138,12 @@ def decode_settings(session: Session) -> tuple[Sampling, EngineSettings]:
         )
     sampling = Sampling(**values_of(Sampling, experiment))
     sampling.check_sampling(task.tokenizer.vocab_size)
+    if sampling.json_schema is not None:
+        guide_for(sampling.json_schema, task.tokenizer)
     return sampling, EngineSettings(**values_of(EngineSettings, experiment))
 
 
-def make_generator(session: Session, params: Tree) -> TextGenerator:
+def make_generator(session: Session, params: Tree, fixed_pool: bool = False) -> TextGenerator:
     """With an engine for each copy of the weights that this process has a part in."""
     sampling, settings = decode_settings(session)
     model, tokenizer = session.task.model, session.task.tokenizer
@@ -155,7 +158,15 @@ def make_generator(session: Session, params: Tree) -> TextGenerator:
             :_CALIBRATION_TOKENS
         ]
     engines = [
-        Engine(model, view_on(mesh, params), mesh, settings, tokenizer.vocab_size, calibration)
+        Engine(
+            model,
+            view_on(mesh, params),
+            mesh,
+            settings,
+            tokenizer.vocab_size,
+            calibration,
+            fixed_pool,
+        )
         for mesh in session.backend.replicas()
         if mesh.local_devices
     ]

@@ -54,6 +54,9 @@ class Experiment(Knobs):
     def decoder_datasets(self) -> Sequence["fdl.Config"]:
         return []
 
+    def skip_downloads(self) -> None:
+        """Before `inspect`: turns off what needs files but has no bearing on any size."""
+
     @property
     def assets(self) -> Assets:
         """Hand this to whatever reads a tokenizer or a model's config when it is built."""

@@ -1,4 +1,4 @@
-"""The loop of `eval`, `decode`, `decode_once` and `infer`: each checkpoint, through each dataset."""
+"""The loop of `eval`, `decode`, `decode_once` and `infer`: checkpoints through datasets."""
 
 import contextlib
 import itertools

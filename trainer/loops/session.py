@@ -14,10 +14,11 @@ from ml_collections import ConfigDict
 
 from ..backends.base import Backend
 from ..backends.feed import Fed, feed, take_apart
+from ..backends.mesh import make_mesh
 from ..backends.pmap import PmapBackend
 from ..backends.spmd import SpmdBackend
 from ..checkpoints.reader import Checkpoint
-from ..core import trees
+from ..core import axes, trees
 from ..core.contracts import Batch, Dataset, Tree
 from ..core.errors import UserError
 from ..tasks.task import Task
@@ -36,15 +37,21 @@ class Weights:
 
 
 class Session:
-    def __init__(self, experiment: Experiment, runtime: ConfigDict, roles: Iterable[str]) -> None:
+    def __init__(
+        self,
+        experiment: Experiment,
+        runtime: ConfigDict,
+        roles: Iterable[str],
+        backend: Backend | None = None,
+    ) -> None:
         """Builds the task and the datasets of the given `roles`: train, eval or decode."""
         self.experiment, self.runtime = experiment, runtime
         self.check_stop: Callable[[], None] = lambda: None
         """Raises if a signal has come. All processes must call it equally often."""
-        self.backend: Backend = (
+        self.backend: Backend = backend or (
             PmapBackend()
             if experiment.mesh is None
-            else SpmdBackend(experiment.mesh, experiment.dcn_mesh)
+            else SpmdBackend(make_mesh(experiment.mesh, experiment.dcn_mesh))
         )
         training, evaluation = split_datasets(experiment)
         self.configs = {
@@ -63,6 +70,10 @@ class Session:
                 n.replace("-", "_").isidentifier() for n in names
             ):
                 raise UserError(f"The {role} datasets need distinct, plain names, not {names}.")
+            for length in filter(None, (getattr(data, "seq_len", 0) for data in datasets)):
+                axes.require_divides(
+                    "sequence", self.backend.sizes["sequence"], length, "tokens of seq_len"
+                )
         if hasattr(self.task.model, "check_mesh"):
             self.task.model.check_mesh(self.backend.sizes)
 
@@ -88,6 +99,7 @@ class Session:
     def weights(self, checkpoint: Checkpoint | None, dtype: str | None = None) -> Weights:
         """For use, not for training: a checkpoint's weights, or else the pretrained ones."""
         wanted, key = trees.flatten(self.layout), np.array([0, self.experiment.seed], np.uint32)
+        self.backend.require_room(trees.with_float_dtype(wanted, dtype))
         if checkpoint is None:
             assert self.task.pretrained
             loaded = self.task.pretrained.load(trees.with_float_dtype(wanted, dtype))

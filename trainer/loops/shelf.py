@@ -35,16 +35,18 @@ class Shelf:
             checkpoint.verify(processes.exchange)
         return checkpoint
 
-    def newest(self, on_damage: Callable[[int], None] = lambda step: None) -> Checkpoint:
+    def newest(
+        self, on_damage: Callable[[int], None] = lambda step: None, verify: bool = True
+    ) -> Checkpoint:
         """The named step, for which nothing else will do, or the newest intact one."""
         steps = self.steps()
         if not steps or self.named_step not in (None, *steps):
             raise self.missing(steps)
         if self.named_step is not None:
-            return self.open(self.named_step)
+            return self.open(self.named_step, verify)
         for step in reversed(steps):
             try:
-                return self.open(step)
+                return self.open(step, verify)
             except format.Damaged as damage:
                 console.say(f"{damage} Looking for an earlier one.")
                 on_damage(step)

@@ -77,6 +77,7 @@ def initial_state(
     session: Session, checkpoint: Checkpoint | None, warm_source: Checkpoint | None
 ) -> TrainState:
     layout = state_layout(session)
+    session.backend.require_room(layout)
     if checkpoint is None:
         pretrained = session.task.pretrained
         given = pretrained.load(trees.flatten(layout.params)) if pretrained else {}

@@ -99,7 +99,7 @@ class Sweep:
         """Stops a trial that is worse than the median of the finished ones at the same step."""
         value = self._value(row)
         curves = [self._curve(t) for t in self._trials if self._prunes and t["state"] == "done"]
-        costs = [self._sign * c[row["step"]] for c in curves if c.get(row["step"]) is not None]
+        costs = [self._sign * v for c in curves if (v := c.get(row["step"])) is not None]
         is_worse = value is None or not self._sign * value <= statistics.median(costs or [0])
         if len(costs) >= _TRIALS_BEFORE_PRUNING and is_worse:
             raise _Pruned

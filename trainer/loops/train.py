@@ -292,7 +292,7 @@ class Trainer:
             self._position = manifest.data_position
         else:
             knobs = [name for name, knob in experiment.knobs().items() if Role.DATA in knob.roles]
-            in_place = f"the content of {(knobs or ['the training set'])[0]} has changed"
+            in_place = f"the content of {(knobs or ['the training set'])[-1]} has changed"
             found = inherit.changes(experiment, checkpoint, Role.DATA) or [in_place]
             if self.start.is_own and not self.launch.allow_config_change:
                 inherit.refuse_changes(checkpoint, found)

@@ -19,7 +19,7 @@ from .shelf import Shelf
 
 def verify(experiment: Experiment | None, launch: Launch, needs_checkpoints: bool) -> list[str]:
     """Returns the names of the checks that passed, and raises if one failed."""
-    passed, failed = [], []
+    passed, failed = list[str](), list[str]()
 
     def run(name: str, check: Callable[[], str | None]) -> None:
         try:

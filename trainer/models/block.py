@@ -1,39 +1,25 @@
 """One pre-norm transformer block."""
 
 import functools
-import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 
+from ..core.axes import constrain
 from ..core.contracts import Tree
 from ..layers.attention import Sight, attend
 from ..layers.dropout import dropout, fold
 from ..layers.linear import Linear, weight
 from ..layers.norm import Norm
 from ..layers.rope import Rotation, rotate
+from .activations import activate
 from .config import Architecture, DecoderConfig
+from .mixture import Mixture
 
 _REMAT_POLICIES = {
     "dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
     "full": jax.checkpoint_policies.nothing_saveable,
-}
-
-
-def _gelu_tanh(x: jax.Array) -> jax.Array:
-    """The tanh form of GELU, rewritten with a sigmoid, which XLA runs faster on the CPU."""
-    return x * jax.nn.sigmoid(x * (1 + 0.044715 * x * x) * (8 / math.pi) ** 0.5)
-
-
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": _gelu_tanh,
-    "silu": jax.nn.silu,
-    "relu": jax.nn.relu,
-    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
 }
 
 
@@ -42,6 +28,8 @@ class Layout(NamedTuple):
 
     rotation: Rotation | None = None
     segment_ids: jax.Array | None = None
+    real: jax.Array | None = None
+    """Where there is no padding."""
 
 
 def make_norm(shape: Architecture, name: str) -> Norm:
@@ -51,9 +39,7 @@ def make_norm(shape: Architecture, name: str) -> Norm:
 def _linear(
     config: DecoderConfig, name: str, size: int, axes: tuple[str, str], bias: str
 ) -> Linear:
-    std = config.init_std
-    if axes[1] == "embed":  # Every block adds to the residual stream twice.
-        std *= 0 if config.zero_init_outputs else (2 * config.architecture.num_layers) ** -0.5
+    std = config.output_std if axes[1] == "embed" else config.init_std
     rank = config.lora_rank if name in config.lora_targets else 0
     use_bias = bias in config.architecture.biases
     return Linear(size, axes, config.dtype, use_bias, std, rank, config.lora_scale, name=name)
@@ -69,7 +55,7 @@ class Attention(nn.Module):
         def heads(name: str, count: int) -> jax.Array:  # [batch, time, count, head_dim]
             y = _linear(config, name, count * shape.head_dim, ("embed", "heads"), "qkv")(x)
             y = y.reshape(*x.shape[:2], count, shape.head_dim)
-            return nn.with_logical_constraint(y, ("batch", None, "heads", None))
+            return constrain(y, "batch", "length", "heads", None)
 
         query = heads("query", shape.num_heads)
         key, value = heads("key", shape.num_kv_heads), heads("value", shape.num_kv_heads)
@@ -91,6 +77,7 @@ class Attention(nn.Module):
             y = attend(query, key, value, sight, config.dtype)
         else:
             y, cache = cache.attend(query, key, value, window, config.dtype, prefix)
+        y = constrain(y, "batch", "length", "heads", None)
         out = _linear(config, "out", shape.model_dim, ("heads", "embed"), "out")
         return out(y.reshape(*x.shape[:2], -1)), cache
 
@@ -101,17 +88,12 @@ class Mlp(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         config, shape = self.config, self.config.architecture
-
-        # Recomputing this in the backward pass is cheaper than storing its parts.
-        @functools.partial(jax.checkpoint, prevent_cse=False)
-        def activate(first: jax.Array, *gated: jax.Array) -> jax.Array:
-            return math.prod(gated, start=ACTIVATIONS[shape.activation](first))
-
         names = ("gate", "up") if shape.gated_mlp else ("up",)
         y = activate(
-            *(_linear(config, n, shape.mlp_dim, ("embed", "mlp"), "mlp")(x) for n in names)
+            shape.activation,
+            *(_linear(config, n, shape.mlp_dim, ("embed", "mlp"), "mlp")(x) for n in names),
         )
-        y = nn.with_logical_constraint(y, ("batch", None, "mlp"))
+        y = constrain(y, "batch", "length", "mlp")
         return _linear(config, "down", shape.model_dim, ("mlp", "embed"), "mlp")(y)
 
 
@@ -121,18 +103,23 @@ class Block(nn.Module):
     @nn.compact
     def __call__(
         self, x: jax.Array, layout: Layout, row_keys: jax.Array | None = None, cache: Any = None
-    ) -> tuple[jax.Array, Any]:
+    ) -> tuple[jax.Array, Any, jax.Array | None]:
+        """Returns the new `x`, the new cache and, with experts, how each row was routed."""
         config, shape = self.config, self.config.architecture
         y = make_norm(shape, "attention_norm")(x)
         y, cache = Attention(config, name="attention")(y, layout, cache)
         x += dropout(y, config.dropout, fold(row_keys, 0))
-        y = Mlp(config, name="mlp")(make_norm(shape, "mlp_norm")(x))
+        y, routing = make_norm(shape, "mlp_norm")(constrain(x, "batch", "length")), None
+        if shape.num_experts:
+            y, routing = Mixture(config, name="mlp")(y, layout.real)
+        else:
+            y = Mlp(config, name="mlp")(y)
         x += dropout(y, config.dropout, fold(row_keys, 1))
-        return nn.with_logical_constraint(x, ("batch", None, None)), cache
+        return constrain(x, "batch", "length"), cache, routing
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def apply_block(config: DecoderConfig, params: Tree, *inputs: Any) -> tuple[jax.Array, Any]:
+def apply_block(config: DecoderConfig, params: Tree, *inputs: Any) -> tuple[Any, ...]:
     """A block as a compiled function of its weights, so that all layers share one trace."""
     apply: Any = Block(config, parent=None).apply
     if config.remat != "none":

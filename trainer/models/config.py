@@ -33,6 +33,11 @@ class Architecture:
     tie_embeddings: bool = True
     sliding_window: int | None = None
     causal: bool = True
+    num_experts: int = 0
+    """With any, each MLP is a mixture of so many, of `mlp_dim` each and without biases."""
+    experts_per_token: int = 2
+    normalize_gates: bool = True
+    """Whether the chosen experts' probabilities are scaled to add up to 1."""
 
     def __post_init__(self) -> None:
         if not self.head_dim:
@@ -45,6 +50,11 @@ class Architecture:
         for name, value in derived.items():
             object.__setattr__(self, name, getattr(self, name) or value)
         _require_multiple("num_heads", self.num_heads, "num_kv_heads", self.num_kv_heads)
+        if 0 < self.num_experts < self.experts_per_token:
+            raise UserError(
+                f"experts_per_token ({self.experts_per_token}) exceeds "
+                f"num_experts ({self.num_experts})."
+            )
         if self.rope and self.head_dim % 2:
             raise UserError(f"RoPE needs an even model_dim / num_heads, not {self.head_dim}.")
 
@@ -58,6 +68,8 @@ class DecoderConfig:
     dropout: float = 0.0
     remat: str = "none"
     scan_layers: bool | None = None
+    pipeline_microbatches: int | None = None
+    balance_loss_weight: float = 0.01
     init_std: float = 0.02
     zero_init_outputs: bool = False
     lora_rank: int = 0
@@ -69,6 +81,12 @@ class DecoderConfig:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "lora_targets", tuple(self.lora_targets))
+
+    @property
+    def output_std(self) -> float:
+        """Of the weights that add to the residual stream, which every block does twice."""
+        depth = 2 * self.architecture.num_layers
+        return 0 if self.zero_init_outputs else self.init_std * depth**-0.5
 
     @property
     def lora_scale(self) -> float:

@@ -8,14 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core import hardware
+from ..core import axes, hardware
 from ..core.contracts import Batch, Metrics, Tree
 from ..core.errors import UserError
 from ..layers.cross_entropy import cross_entropy
 from ..layers.dropout import dropout, fold
 from ..layers.linear import project, weight
+from ..layers.pipeline import pipelined
+from . import costs
 from .block import Block, Layout, apply_block, make_norm
 from .config import DecoderConfig
+from .mixture import ROUTER_METRICS, router_metrics
 
 _MOST_UNROLLED_LAYERS = 16
 
@@ -58,38 +61,66 @@ class Decoder(nn.Module):
         The engine runs the same three stages, `embed_tokens`, `apply_block` and `normalize`, and
         hands each block its cache.
         """
-        layers = self._layer_params()
-        if positions is None:
-            positions = jnp.arange(tokens.shape[1])[None]
+        return self._run(tokens, positions, Layout(segment_ids=segment_ids), row_keys, soft)[
+            "hidden"
+        ]
+
+    def _run(
+        self,
+        tokens: jax.Array,
+        positions: jax.Array | None,
+        given: Layout,
+        row_keys: jax.Array | None,
+        soft: Soft | None,
+    ) -> Batch:
+        config, layers, stages = self.config, self._layer_params(), axes.open_axes().get("stage")
+        if positions is None:  # A pipeline splits by rows all that the blocks get.
+            positions = jnp.tile(jnp.arange(tokens.shape[1]), (len(tokens) if stages else 1, 1))
         x, layout = self.embed_tokens(tokens, positions, soft)
-        layout = layout._replace(segment_ids=segment_ids)
-        x = dropout(x, self.config.dropout, fold(row_keys, len(layers)))
+        x = dropout(x, config.dropout, fold(row_keys, len(layers)))
+        flow: Batch = {"hidden": x}
+        if config.architecture.num_experts:
+            flow["routing"] = jnp.zeros((len(x), len(ROUTER_METRICS)))
+        context = given._replace(rotation=layout.rotation), row_keys
 
-        def run(x: jax.Array, layer: tuple[Any, Tree]) -> tuple[jax.Array, None]:
-            index, params = layer
-            return apply_block(self.config, params, x, layout, fold(row_keys, index))
+        def run_one(layer: tuple[Any, Tree], flow: Batch, context: Any) -> Batch:
+            (index, params), (layout, row_keys) = layer, context
+            x, _, routing = apply_block(
+                config, params, flow["hidden"], layout, fold(row_keys, index)
+            )
+            if routing is None:
+                return {"hidden": x}
+            return {"hidden": x, "routing": flow["routing"] + routing / len(layers)}
 
-        if self._scans() and not self.is_mutable_collection("intermediates"):
-            # Stacking here, not in the stored weights, gives both ways the same checkpoint.
-            stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
-            x, _ = jax.lax.scan(run, x, (jnp.arange(len(layers)), stacked))
+        def scan(stacked: Tree, flow: Batch, context: Any) -> Batch:
+            return jax.lax.scan(lambda f, layer: (run_one(layer, f, context), None), flow, stacked)[
+                0
+            ]
+
+        if (stages or self._scans()) and not self.is_mutable_collection("intermediates"):
+            # Stacking here, not in the stored weights, gives every way the same checkpoint.
+            stacked = jnp.arange(len(layers)), jax.tree.map(lambda *x: jnp.stack(x), *layers)
+            if stages:
+                flow = pipelined(scan, stacked, flow, context, config.pipeline_microbatches)
+            else:
+                flow = scan(stacked, flow, context)
         else:
             for layer in enumerate(layers):
-                x, _ = run(x, layer)
-                self.sow("intermediates", f"layer_{layer[0]}", x)
-        return self.normalize(x)
+                flow = run_one(layer, flow, context)
+                self.sow("intermediates", f"layer_{layer[0]}", flow["hidden"])
+        return flow | {"hidden": self.normalize(flow["hidden"])}
 
     def embed_tokens(
         self, tokens: jax.Array, positions: jax.Array, soft: Soft | None = None
     ) -> tuple[jax.Array, Layout]:
         shape = self.config.architecture
-        x = self.token_table[tokens].astype(jnp.float32)
+        x = _look_up(self.token_table, tokens, "vocab").astype(jnp.float32)
         if soft is not None:
             x = jnp.where(soft.present[..., None], soft.vectors, x)
         if shape.rope is None:
-            x += self.position_table[positions]
+            x += _look_up(self.position_table, positions, None)
         layout = Layout(shape.rope.rotation(positions, shape.head_dim) if shape.rope else None)
-        return nn.with_logical_constraint(x, ("batch", None, None)), layout
+        return axes.constrain(x, "batch", "length"), layout
 
     def normalize(self, x: jax.Array) -> jax.Array:
         return self.final_norm(x)
@@ -97,21 +128,28 @@ class Decoder(nn.Module):
     def logits(self, hidden: jax.Array) -> jax.Array:
         return project(hidden, self.output_table, self.config.dtype)
 
-    def compute_predictions(self, batch: Batch) -> jax.Array:
-        """Hidden states, not logits: the loss never holds the logits of a whole batch."""
+    def compute_predictions(self, batch: Batch) -> Batch:
+        """`hidden` states, not logits: the loss never holds the logits of a whole batch."""
         row_keys = batch.get("row_keys") if self.config.dropout else None
-        layout = batch.get("positions"), batch.get("segment_ids")
-        return self(batch["inputs"], *layout, row_keys, self._soft_inputs(batch))
+        layout = Layout(None, batch.get("segment_ids"))
+        if self.config.architecture.num_experts:
+            layout = layout._replace(real=_occupied(batch))
+        return self._run(
+            batch["inputs"], batch.get("positions"), layout, row_keys, self._soft_inputs(batch)
+        )
 
-    def compute_loss(self, hidden: jax.Array, batch: Batch) -> tuple[Metrics, Batch]:
-        targets, weights = batch["targets"], batch["weights"]
-        scores = cross_entropy(hidden, self.output_table, targets, weights, self.config.dtype)
-        occupied: Any = batch.get("segment_ids", weights)
+    def compute_loss(self, predictions: Batch, batch: Batch) -> tuple[Metrics, Batch]:
+        config, hidden, weights = self.config, predictions["hidden"], batch["weights"]
+        scores = cross_entropy(hidden, self.output_table, batch["targets"], weights, config.dtype)
         metrics = {
             "loss": (scores.total, weights.sum()),
             "token_accuracy": ((scores.correct * weights).sum(), weights.sum()),
-            "tokens": (jnp.count_nonzero(occupied), 1),
+            "tokens": (_occupied(batch).sum(), 1),
         }
+        if "routing" in predictions:
+            metrics |= router_metrics(
+                predictions["routing"], weights.sum(1), config.balance_loss_weight
+            )
         return metrics, {"losses": scores.losses, "correct": scores.correct}
 
     def score(self, batch: Batch) -> Batch:
@@ -123,7 +161,7 @@ class Decoder(nn.Module):
     def embed(self, batch: Batch) -> Batch:
         """The mean of each row's last hidden states, without those of segment 0, the padding."""
         real = (batch.get("segment_ids", jnp.ones_like(batch["inputs"])) > 0)[..., None]
-        total = jnp.where(real, self.compute_predictions(batch), 0).sum(1)
+        total = jnp.where(real, self.compute_predictions(batch)["hidden"], 0).sum(1)
         return {"embedding": total / jnp.maximum(real.sum(1), 1)}
 
     def _soft_inputs(self, batch: Batch) -> Soft | None:
@@ -136,29 +174,29 @@ class Decoder(nn.Module):
 
     @nn.nowrap
     def check_mesh(self, sizes: dict[str, int]) -> None:
-        shape, tensor = self.config.architecture, sizes["tensor"]
-        if shape.num_kv_heads % tensor:
-            fits = [n for n in range(1, shape.num_kv_heads + 1) if shape.num_kv_heads % n == 0]
+        shape = self.config.architecture
+        if sizes["expert"] > 1 and not shape.num_experts:
             raise UserError(
-                f"The mesh's tensor axis ({tensor}) must divide the model's "
-                f"{shape.num_kv_heads} key-value heads. Sizes that do: {fits}."
+                f"The mesh's expert axis ({sizes['expert']}) needs experts, and num_experts is 0."
             )
+        axes.require_divides("tensor", sizes["tensor"], shape.num_kv_heads, "key-value heads")
+        axes.require_divides("expert", sizes["expert"], shape.num_experts, "experts")
+        axes.require_divides("stage", sizes["stage"], shape.num_layers, "layers")
 
     @nn.nowrap
     def rows_at_once(self, batch: Batch) -> int | None:
         """On the CPU, microbatches that stay in the cache are faster and take less memory."""
-        tokens = max(512, 2**18 // self.config.architecture.model_dim)
+        shape = self.config.architecture
+        tokens = max(
+            512, 2**18 // shape.model_dim, 256 * shape.num_experts // shape.experts_per_token
+        )
         return max(1, tokens // batch["inputs"].shape[1]) if hardware.on_cpu() else None
 
     @nn.nowrap
     def training_flops(self, batch: Batch) -> float:
-        """Operations in a step on one row: 6 for each weight and token, plus attention."""
-        shape, length = self.config.architecture, batch["inputs"].shape[1]
-        attention = 2 * (shape.num_heads + shape.num_kv_heads) * shape.head_dim
-        block = attention + (2 + shape.gated_mlp) * shape.mlp_dim
-        weights = shape.model_dim * (shape.num_layers * block + shape.vocab_size)
-        mixing = 12 * shape.num_layers * shape.num_heads * shape.head_dim * length
-        return length * (6.0 * weights + mixing)
+        """Operations in a step on one row."""
+        length = batch["inputs"].shape[1]
+        return length * costs.flops_per_token(self.config.architecture, length)
 
     @nn.nowrap
     def _layer_params(self) -> list[Tree]:
@@ -179,3 +217,12 @@ class Decoder(nn.Module):
             return self.config.scan_layers
         # On the CPU a scan copies each layer's weights, and compiles no sooner.
         return self.config.architecture.num_layers > _MOST_UNROLLED_LAYERS and not hardware.on_cpu()
+
+
+def _occupied(batch: Batch) -> jax.Array:
+    return jnp.asarray(batch["segment_ids" if "segment_ids" in batch else "weights"]) != 0
+
+
+def _look_up(table: Any, indices: jax.Array, axis: str | None) -> jax.Array:
+    """Whole rows are gathered first; the compiler would otherwise replicate the whole batch."""
+    return jax.tree.map(lambda part: axes.constrain(part, axis, "embed"), table)[indices]

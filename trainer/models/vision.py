@@ -38,7 +38,7 @@ class ImageEncoder(nn.Module):
         x = Linear(shape.model_dim, ("pixels", "embed"), config.dtype, True, name="patches")(x)
         x += weight(self, "positions", x.shape[1:], (None, "embed"), 0.2)
         for index in range(shape.num_layers):
-            x, _ = Block(config, name=f"layer_{index}")(x, Layout(), fold(row_keys, index))
+            x, *_ = Block(config, name=f"layer_{index}")(x, Layout(), fold(row_keys, index))
         return make_norm(shape, "final_norm")(x)
 
     @nn.nowrap

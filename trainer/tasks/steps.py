@@ -61,7 +61,7 @@ def gradient_step(
         row_keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, part["row_ids"])
         params = trees.fill(state.params, trainable)
         metrics, _ = task.forward(params, {**part, "row_keys": row_keys}, row_keys[0])
-        return metrics["loss"][0], metrics
+        return metrics["loss"][0] + metrics.get("auxiliary_loss", (0, 0))[0], metrics
 
     def run(part: Batch) -> tuple[Tree, None]:
         return jax.grad(loss_sum, has_aux=True)(trainable, part), None

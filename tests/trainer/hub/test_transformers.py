@@ -40,6 +40,11 @@ MODELS = {
         SIZES | {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 0},
     ),
     "qwen3": ("qwen3", SIZES | {"head_dim": 32}),
+    "mixtral": ("mixtral", SIZES | {"num_local_experts": 4}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        SIZES | {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 24},
+    ),
 }
 
 

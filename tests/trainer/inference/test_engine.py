@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
-from meshloop.trainer.backends.mesh import AXES
+from meshloop.trainer.core.axes import AXES
 from meshloop.trainer.inference import engine, programs
 from meshloop.trainer.inference.generator import TextGenerator
 from meshloop.trainer.inference.settings import EngineSettings, Sampling
@@ -14,17 +14,19 @@ from text_support import BYTES
 
 from meshloop import Engine
 
-MESH = jax.sharding.Mesh(np.array(jax.devices()[:1]).reshape(1, 1, 1), AXES)
+MESH = jax.sharding.Mesh(np.array(jax.devices()[:1]).reshape([1] * len(AXES)), AXES)
 _STEM = np.random.default_rng(0).integers(0, 256, 130).tolist()
 PROMPTS = [_STEM[:n] for n in (1, 2, 16, 17, 70, 70, 130)] + [[5, 6, 7] * 9, _STEM[::-1][:33]]
 NEW = 12
+VARIANTS = {
+    "window and prefix": {"sliding_window": 20, "config": {"prefix_length": 3}},
+    "experts": {"num_experts": 4, "num_layers": 1},
+}
 
 
 @functools.cache
 def decoder(kind):
-    model, params = (
-        random_decoder("llama", sliding_window=20) if kind == "window" else random_decoder(kind)
-    )
+    model, params = random_decoder("gpt2" if kind == "gpt2" else "llama", **VARIANTS.get(kind, {}))
     return model, jax.device_put(params, jax.NamedSharding(MESH, jax.P()))
 
 
@@ -59,7 +61,7 @@ def assert_greedy(kind, results):
         assert result["tokens"] == logprobs[:, :257].argmax(-1).tolist() and len(logprobs) == NEW
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "window"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama", *VARIANTS])
 def test_greedy_tokens_and_log_probabilities_equal_the_full_forward_pass(kind):
     results = generate(generator_for(kind), logprobs=True, prompt_logprobs=True)
     assert_greedy(kind, results)

@@ -36,7 +36,7 @@ class ListEngine:
     def prefill(self, state, spans):
         for span in spans:
             self._write(span)
-        return state, [[0.0] * len(span.targets or ()) for span in spans]
+        return state, [[Sampled(0, 0.0, [], [])] * len(span.targets or ()) for span in spans]
 
     def copy_pages(self, state, pairs):
         for (_, target), content in zip(

@@ -37,7 +37,8 @@ def test_the_slurm_script_keeps_values_as_text_and_requeues_on_75(capsys, status
     for name, ending in {"srun": status, "scontrol": 0}.items():
         pathlib.Path(name).write_text(
             f"#!{sys.executable}\nimport json, os, sys\n"
-            f"json.dump([sys.argv, os.environ['NOTE']], open('{name}.json', 'w'))\nsys.exit({ending})"
+            f"json.dump([sys.argv, os.environ['NOTE']], open('{name}.json', 'w'))\n"
+            f"sys.exit({ending})"
         )
         os.chmod(name, 0o755)
     variables = {"PATH": os.getcwd(), "SLURM_JOB_ID": "5"}

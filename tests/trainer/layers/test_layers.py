@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from meshloop.trainer.layers import attention, cross_entropy
+from meshloop.trainer.layers import attention, cross_entropy, experts
 from meshloop.trainer.layers.linear import project
 from meshloop.trainer.layers.norm import Norm
 from meshloop.trainer.layers.quantized import Int8Matrix
@@ -29,13 +29,18 @@ def assert_same_with_gradients(ours, theirs, *arguments, tolerance=2e-5):
 
 
 @pytest.mark.parametrize(
-    ("length", "window", "packed"), [(7, None, False), (300, None, True), (300, 50, True)]
+    ("length", "window", "packed"),
+    [(7, None, False), (300, None, True), (300, 50, True), (1100, None, True), (1100, 300, False)],
 )
 def test_blockwise_attention_equals_the_fused_kernels_interface(length, window, packed):
     segments = np.sort(np.random.default_rng(0).integers(0, 4, (2, length))) if packed else None
     assert_same_with_gradients(
-        lambda *qkv: attention.blockwise_attention(*qkv, segments, window, "float32"),
-        lambda *qkv: attention.fused_attention(*qkv, segments, window, "float32", "xla"),
+        lambda *qkv: attention.blockwise_attention(
+            *qkv, attention.Sight(segments, window), "float32"
+        ),
+        lambda *qkv: attention.fused_attention(
+            *qkv, attention.Sight(segments, window), "float32", "xla"
+        ),
         normal(2, length, 4, 8),
         normal(2, length, 2, 8, seed=1),
         normal(2, length, 2, 8, seed=2),
@@ -100,3 +105,33 @@ def test_int8_weights_lose_nothing_to_an_outlier_activation(rows):
     rounded = np.asarray(quantized.values * quantized.scale[:, None])
     assert np.abs(rounded - matrix).max() <= np.abs(matrix).max() / 250
     np.testing.assert_allclose(project(x, quantized, "float32"), x @ rounded.T, atol=0.06)
+
+
+@pytest.mark.parametrize("choices", ["even", "all on two"])
+def test_experts_drop_no_token_and_equal_running_them_all(choices):
+    picked = np.argsort(normal(2, 40, 5), axis=-1)[..., :2]
+    if choices == "all on two":
+        picked[:] = 1, 3
+
+    def expert(own, x, gate):
+        return jnp.tanh(x @ own["w"].T) * gate
+
+    def ours(stack, x, gates):
+        return experts.mix_experts(expert, {"w": stack}, {"w": ()}, x, picked, gates)
+
+    def plain(stack, x, gates):
+        every = jnp.tanh(jnp.einsum("bti,eoi->bteo", x, stack))
+        return jnp.einsum("bteo,btke,btk->bto", every, jax.nn.one_hot(picked, 5), gates)
+
+    assert_same_with_gradients(ours, plain, normal(5, 8, 8), normal(2, 40, 8), normal(2, 40, 2))
+
+
+def test_the_memory_of_long_attention_grows_with_the_length_not_its_square():
+    def temporary_bytes(length):
+        def total(x):
+            return attention.attend(x, x, x, attention.Sight(), "float32").sum()
+
+        shape = jax.ShapeDtypeStruct((1, length, 2, 8), np.float32)
+        return jax.jit(jax.grad(total)).lower(shape).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(8192) < 2.2 * temporary_bytes(4096)

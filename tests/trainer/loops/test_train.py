@@ -178,3 +178,12 @@ def test_data_that_ends_is_announced_and_the_work_is_saved():
     with pytest.raises(UserError, match="ended after step 5"):
         train_and_evaluate(Fit(training_rows=30), "job")
     assert steps("job") == [5]
+
+
+def test_a_learned_prefix_is_all_that_trains():
+    train_and_evaluate(Tiny(prefix_length=2), "job")
+    early, late = arrays("job", 2), arrays("job", 6)
+    moved = {
+        name for name in late if name.startswith("params.") and (early[name] != late[name]).any()
+    }
+    assert moved == {f"params.layer_0.attention.prefix_{part}" for part in ("key", "value")}

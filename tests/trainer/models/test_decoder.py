@@ -52,7 +52,13 @@ def test_scanning_and_rematerializing_change_neither_weights_nor_gradients():
 
 
 @pytest.mark.parametrize(
-    ("preset", "published"), [(lm.GPT2Small, 124_439_808), (lm.Llama1B, 1_235_814_400)]
+    ("preset", "published"),
+    [
+        (lm.GPT2Small, 124_439_808),
+        (lm.Llama1B, 1_235_814_400),
+        (lm.Llama8B, 8_030_261_248),
+        (lm.Llama70B, 70_553_706_496),
+    ],
 )
 def test_presets_have_their_published_sizes(preset, published):
     task = fdl.build(preset(tokenizer=None).task())

@@ -4,11 +4,11 @@ import dataclasses
 
 from ...core.errors import UserError
 from ..config import Architecture
+from . import llama
 from .common import Family, HubConfig, require
 from .gpt2 import GPT2
-from .llama import LLAMA, MISTRAL, QWEN2, QWEN3
 
-FAMILIES = {family.model_type: family for family in (GPT2, LLAMA, MISTRAL, QWEN2, QWEN3)}
+FAMILIES = {family.model_type: family for family in (GPT2, *llama.FAMILIES)}
 
 
 def family_of(config: HubConfig) -> Family:

@@ -26,6 +26,12 @@ class Tensor(NamedTuple):
     name: str
     weights: tuple[str, ...]
     transposed: bool = False
+    experts: int = 0
+    """With any, ours is a stack of so many tensors, each with its number for the `{}` in `name`."""
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name.format(number) for number in range(self.experts)] or [self.name]
 
 
 @dataclasses.dataclass(frozen=True)

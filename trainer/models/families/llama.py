@@ -1,5 +1,7 @@
-"""Llama, and the families that differ from it in a setting or two: Mistral, Qwen2 and Qwen3."""
+"""Llama, and the families that differ from it in a setting or two: Mistral, Qwen2 and Qwen3, and
+their mixtures of experts, Mixtral and Qwen3-MoE."""
 
+import dataclasses
 import functools
 
 from ...layers.rope import Rope
@@ -26,35 +28,56 @@ _LINEARS = (
 )
 
 
+# A family's block of experts, and its names for gate, up and down.
+_MIXTURES = {
+    "mixtral": ("block_sparse_moe", "w1", "w3", "w2"),
+    "qwen3_moe": ("mlp", "gate_proj", "up_proj", "down_proj"),
+}
+_WITH_ATTENTION_BIAS = ("llama", "qwen3", "qwen3_moe")
+
+
 def _read_config(model_type: str, config: HubConfig) -> Architecture:
     common.require(config, {"partial_rotary_factor": 1.0, "rope_interleaved": False})
     biases: tuple[str, ...] = ("qkv",) if model_type == "qwen2" else ()
-    if model_type in ("llama", "qwen3") and config.get("attention_bias"):
+    if model_type in _WITH_ATTENTION_BIAS and config.get("attention_bias"):
         biases += ("qkv", "out")
     if model_type == "llama" and config.get("mlp_bias"):
         biases += ("mlp",)
-    return Architecture(
+    shape = Architecture(
         **{ours: config[theirs] for ours, theirs in _SIZES.items()},
         num_kv_heads=config.get("num_key_value_heads") or 0,
         head_dim=config.get("head_dim") or (128 if model_type == "qwen3" else 0),
-        rope=_read_rope(config),
+        rope=_read_rope(config, 1e6 if model_type == "mixtral" else 1e4),
         norm="rms",
-        norm_epsilon=config.get("rms_norm_eps", 1e-6),
+        norm_epsilon=config.get("rms_norm_eps", 1e-5 if model_type == "mixtral" else 1e-6),
         activation=common.read_activation(config.get("hidden_act", "silu")),
         gated_mlp=True,
-        qk_norm=model_type == "qwen3",
+        qk_norm=model_type.startswith("qwen3"),
         biases=biases,
         tie_embeddings=config.get("tie_word_embeddings", False),
         sliding_window=_read_window(model_type, config),
     )
+    if model_type not in _MIXTURES:
+        return shape
+    common.require(config, {"decoder_sparse_step": 1, "mlp_only_layers": []})
+    is_mixtral = model_type == "mixtral"
+    return dataclasses.replace(
+        shape,
+        num_experts=config.get("num_local_experts") or config["num_experts"],
+        experts_per_token=config["num_experts_per_tok"],
+        normalize_gates=is_mixtral or config.get("norm_topk_prob", False),
+        mlp_dim=shape.mlp_dim if is_mixtral else config["moe_intermediate_size"],
+    )
 
 
 def _read_window(model_type: str, config: HubConfig) -> int | None:
-    window = config.get("sliding_window", 4096)
-    if model_type == "mistral":
+    window = config.get("sliding_window", None if model_type == "mixtral" else 4096)
+    if model_type in ("mistral", "mixtral"):
         return window
     if model_type == "llama" or not config.get("use_sliding_window") or not window:
         return None
+    if model_type == "qwen3_moe":
+        return window
     layers = range(config["num_hidden_layers"])
     slides = [index >= config.get("max_window_layers", 28) for index in layers]
     slides = [kind == "sliding_attention" for kind in config.get("layer_types") or ()] or slides
@@ -66,11 +89,11 @@ def _read_window(model_type: str, config: HubConfig) -> int | None:
     return window if all(slides) else None
 
 
-def _read_rope(config: HubConfig) -> Rope:
+def _read_rope(config: HubConfig, default_theta: float) -> Rope:
     """Transformers 5 writes `rope_parameters`; earlier versions `rope_theta` and `rope_scaling`."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     common.require(rope, {"partial_rotary_factor": 1.0})
-    theta = float(rope.get("rope_theta") or config.get("rope_theta", 10_000))
+    theta = float(rope.get("rope_theta") or config.get("rope_theta", default_theta))
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if kind == "default":
         return Rope(theta)
@@ -110,7 +133,7 @@ def _write_config(model_type: str, shape: Architecture) -> HubConfig:
         "hidden_act": common.write_activation(shape.activation),
         "tie_word_embeddings": shape.tie_embeddings,
     }
-    if model_type in ("llama", "qwen3"):
+    if model_type in _WITH_ATTENTION_BIAS:
         config["attention_bias"] = "qkv" in shape.biases or "out" in shape.biases
     if model_type == "llama":
         config["mlp_bias"] = "mlp" in shape.biases
@@ -118,10 +141,16 @@ def _write_config(model_type: str, shape: Architecture) -> HubConfig:
         config["sliding_window"] = shape.sliding_window
     if model_type.startswith("qwen"):
         config |= {"use_sliding_window": bool(shape.sliding_window), "max_window_layers": 0}
+    if model_type in _MIXTURES:
+        config["num_local_experts"] = shape.num_experts or shape.experts_per_token
+        config["num_experts_per_tok"] = shape.experts_per_token
+    if model_type == "qwen3_moe":
+        config["num_experts"] = config["num_local_experts"]
+        config |= {"moe_intermediate_size": shape.mlp_dim, "norm_topk_prob": shape.normalize_gates}
     return config
 
 
-def _tensors(shape: Architecture) -> list[Tensor]:
+def _tensors(model_type: str, shape: Architecture) -> list[Tensor]:
     tensors = [
         Tensor("model.embed_tokens.weight", ("embedding",)),
         Tensor("model.norm.weight", ("final_norm.scale",)),
@@ -138,22 +167,30 @@ def _tensors(shape: Architecture) -> list[Tensor]:
         tensors += [
             Tensor(f"{theirs}.{a}.weight", (f"{ours}.{b}.scale",)) for a, b in norms.items()
         ]
+        if shape.num_experts:
+            block, *parts = _MIXTURES[model_type]
+            tensors.append(Tensor(f"{theirs}.{block}.gate.weight", (f"{ours}.mlp.router",)))
+            for a, b in zip(parts, ("gate", "up", "down"), strict=True):
+                name = f"{theirs}.{block}.experts.{{}}.{a}.weight"
+                tensors.append(Tensor(name, (f"{ours}.mlp.{b}_kernel",), experts=shape.num_experts))
         for a, b, group in _LINEARS:
+            if group == "mlp" and shape.num_experts:
+                continue
             tensors.append(Tensor(f"{theirs}.{a}.weight", (f"{ours}.{b}.kernel",)))
             if group in shape.biases:
                 tensors.append(Tensor(f"{theirs}.{a}.bias", (f"{ours}.{b}.bias",)))
     return tensors
 
 
-LLAMA, MISTRAL, QWEN2, QWEN3 = (
+FAMILIES = [
     common.Family(
-        name.lower(),
-        f"{name}ForCausalLM",
-        functools.partial(_read_config, name.lower()),
-        functools.partial(_write_config, name.lower()),
-        _tensors,
+        model_type,
+        f"{model_type.title().replace('_', '')}ForCausalLM",
+        functools.partial(_read_config, model_type),
+        functools.partial(_write_config, model_type),
+        functools.partial(_tensors, model_type),
         base_prefix="model.",
         buffers=r"\.rotary_emb\.inv_freq$",
     )
-    for name in ("Llama", "Mistral", "Qwen2", "Qwen3")
-)
+    for model_type in ("llama", "mistral", "qwen2", "qwen3", *_MIXTURES)
+]

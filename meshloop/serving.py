@@ -1,0 +1,123 @@
+"""The `serve` mode: a job's weights behind the HTTP server."""
+
+import contextlib
+import functools
+import importlib.util
+import threading
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from .start import Folder, Model, begin
+from .trainer.checkpoints.format import Damaged
+from .trainer.core import console
+from .trainer.core.contracts import Record
+from .trainer.core.errors import RunError, UserError
+from .trainer.inference import guides
+from .trainer.inference.generator import TextGenerator
+from .trainer.inference.settings import Sampling
+from .trainer.loops import decode, follow
+from .trainer.loops.experiment import Experiment
+from .trainer.loops.session import Session, Weights
+from .trainer.loops.shelf import Shelf
+
+if TYPE_CHECKING:
+    from .trainer.serving.worker import Worker
+
+_EXTRA = ("fastapi", "uvicorn", "llguidance", "prometheus_client")
+_SET_BY_EACH_CALL = {"num_samples", "num_beams", "logprobs", "prompt_logprobs", "top_logprobs"}
+
+
+def serve(
+    model: Model,
+    job_log_dir: Folder = None,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    follow_checkpoints: bool = False,
+    **flags: Any,
+) -> None:
+    """Answers OpenAI's protocol until SIGTERM or Ctrl-C."""
+    if not all(map(importlib.util.find_spec, _EXTRA)):
+        raise UserError("Serving needs meshloop's 'serve' extra: pip install '.[serve]'.")
+    from .trainer.serving import app, exchange, metrics, worker
+
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(app.bind(host, port))
+        experiment, launch = begin(model, job_log_dir, flags)
+        defaults, shelf = _defaults(experiment), Shelf(launch)
+        if jax.process_count() > 1:
+            raise UserError("A server is one process; it uses all of that machine's devices.")
+        if follow_checkpoints and shelf.named_step is not None:
+            raise UserError("--follow_checkpoints cannot follow a single, named step.")
+        session, weights = follow.open_weights(experiment, launch)
+        console.say(f"{session.describe()}\nCompiling ...")
+        closing = threading.Event()
+
+        def give_up() -> None:
+            closing.set()
+            server.should_exit = server.force_exit = True
+
+        engines = worker.Worker(functools.partial(_generator, session, weights), give_up)
+        stack.callback(engines.close)
+        guides.vocabulary(engines.generator.tokenizer)
+        names, room = _names(experiment), launch.runtime.max_queue
+        server = app.make_server(
+            exchange.Service(engines, metrics.Metrics(engines), names, defaults, room)
+        )
+        if follow_checkpoints:
+            watch = functools.partial(_follow, session, shelf, engines, weights.id, closing)
+            watcher = threading.Thread(target=watch, name="follow", daemon=True)
+            watcher.start()
+            stack.callback(watcher.join)
+        stack.callback(closing.set)
+        del weights  # They go when a later checkpoint takes their place.
+        listener.listen(2048)
+        address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        console.say(f"Serving {names[0]}, step {engines.step}, at http://{address}/v1")
+        server.run([listener])
+        if closing.is_set():
+            raise RunError("The engine failed, and could not be started again.")
+
+
+def _generator(session: Session, weights: Weights) -> tuple[int, TextGenerator]:
+    generator = decode.make_generator(session, weights.params, fixed_pool=True)
+    # Later weights get a pool of the same size, and so the same compiled programs.
+    session.experiment.inherit("num_pages", generator.schedulers[0].engine.num_pages)
+    return weights.step, generator
+
+
+def _defaults(experiment: Experiment) -> Record:
+    """OpenAI's own, except for what this command has set. The experiment's suit its own prompts."""
+    own = experiment.overridden() & Sampling.knobs().keys()
+    for name in own & _SET_BY_EACH_CALL:
+        raise UserError(f"{name} has no effect in --mode=serve.")
+    for name in (Sampling.knobs().keys() & experiment.knobs().keys()) - own:
+        setattr(experiment, name, getattr(Sampling, name))
+    return {"temperature": 1.0} | {name: getattr(experiment, name) for name in own}
+
+
+def _names(experiment: Experiment) -> list[str]:
+    parts = experiment.qualified_name().split(".")
+    names = [".".join(parts[first:]) for first in range(len(parts))]
+    pretrained = getattr(experiment, "pretrained", None)
+    return [*names, *([pretrained] if pretrained else [])]
+
+
+def _follow(
+    session: Session, shelf: Shelf, engines: "Worker", seen: str, closing: threading.Event
+) -> None:
+    complaint = ""
+    while not closing.wait(session.runtime.poll_seconds):
+        try:
+            newest = shelf.open(max(shelf.steps()), verify=False) if shelf.steps() else None
+            if newest and newest.manifest.id != seen:
+                seen = newest.manifest.id
+                with shelf.held():
+                    weights = session.weights(shelf.open(newest.step))
+                engines.swap(functools.partial(_generator, session, weights))
+                console.say(f"Serving step {newest.step} from the next request on.")
+        except (Damaged, UserError, OSError, ValueError) as error:
+            if str(error) != complaint:
+                complaint = str(error)
+                console.say(f"Staying with step {engines.step}. {error}")

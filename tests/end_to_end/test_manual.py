@@ -1,0 +1,59 @@
+"""The manual's examples, run as a reader would run them."""
+
+import os
+import pathlib
+import re
+import shlex
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from docs_support import blocks, write_example
+from support import ROOT, metrics, read_lines, run
+
+
+def commands(page, number):
+    return [shlex.split(line)[2:] for line in blocks(page, "")[number].splitlines()]
+
+
+def test_add_a_model():
+    write_example("models.md")
+    outputs = [run(*command, devices=4) for command in commands("models.md", 0)]
+    assert outputs[0].count("ok   ") == 6
+    job = pathlib.Path("runs/curve.Curve")
+    [score] = metrics(job, "eval_test_test")
+    assert score["loss"] < 0.01 and score["weight"] == 41
+    rows = read_lines(job / "output/test/predict_300.jsonl")
+    assert [(row["id"], row["name"]) for row in rows] == [(n, f"point {n}") for n in range(41)]
+    expected = np.sin(np.arange(41) * 0.618 % 1 * 4 - 2)
+    assert np.mean((expected - [row["y"] for row in rows]) ** 2) == pytest.approx(
+        score["loss"], rel=1e-3
+    )
+
+    script = [sys.executable, "-c", blocks("models.md")[1]]
+    printed = subprocess.check_output(script, env=os.environ | {"PYTHONPATH": str(ROOT)}, text=True)
+    assert "(3, 32)" in printed
+
+
+@pytest.mark.extended
+def test_add_an_experiment():
+    write_example("experiments.md")
+    [command] = commands("experiments.md", 1)
+    assert "mine.Deeper" in run(*command, "--fdl.num_train_steps=1", "--fdl.optimizer=sgd")
+    assert "num_layers = 6" in pathlib.Path("runs/mine.Deeper/model_params.txt").read_text()
+
+
+def test_links_lead_somewhere():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    links = [(p, link) for p in pages for link in re.findall(r"\]\((?!http)(.*?)\)", p.read_text())]
+    for page, link in links:
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), f"{page.name}: {link}"
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w-]", "", t.lower().replace(" ", "-")) for t in titles], (
+                link
+            )
+    assert len(links) > 20

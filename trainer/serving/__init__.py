@@ -1,0 +1,1 @@
+"""OpenAI's HTTP protocol, over the scheduler that decodes files."""

@@ -1,0 +1,164 @@
+"""One call, from its body to its last byte."""
+
+import asyncio
+import dataclasses
+import json
+import time
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ..core.contracts import Record
+from ..core.errors import UserError
+from . import gate
+from .metrics import Metrics
+from .protocol import Call, Refusal
+from .replies import Reply
+from .worker import Order, Worker
+
+_COMPLETION_TOKENS = 16  # OpenAI's default.
+_SECONDS_FOR_A_READER = 60
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+
+@dataclasses.dataclass
+class Service:
+    worker: Worker
+    metrics: Metrics
+    names: list[str]
+    """The model's name, then others that it answers to."""
+    defaults: Record
+    """Sampling knobs for what a call leaves out."""
+    most_sequences: int
+    sequences: int = 0
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.names:
+            message = f"This server has the model '{self.names[0]}', not '{name:.200}'."
+            raise Refusal(404, message, "model", "model_not_found")
+
+
+class Exchange(Response):
+    """A response that reads its own request, so that one `finally` undoes all that it began."""
+
+    def __init__(self, service: Service, kind: type[Call]) -> None:
+        super().__init__()
+        self._service, self._kind, self._began = service, kind, time.monotonic()
+        self._places, self._is_streaming = 0, False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send, status = send, 500
+        try:
+            self._take_places(1)
+            body = await gate.read_body(Request(scope, receive))
+            call = await asyncio.to_thread(lambda: self._kind.read(gate.parse(body)))
+            self._service.check_model(call.model)
+            self._take_places(len(call.prompts()) * call.n)
+            await self._answer(call, await asyncio.to_thread(self._prepare, call), receive)
+            status = 200
+            self._service.metrics.duration.observe(time.monotonic() - self._began)
+        except (ClientDisconnect, TimeoutError):
+            status = 499
+        except Refusal as refusal:
+            status = refusal.status
+            if self._is_streaming:
+                await self._write([refusal.body], last=True)
+            else:
+                await error_response(refusal)(scope, receive, send)
+        finally:
+            self._service.sequences -= self._places
+            self._service.metrics.requests.labels(status).inc()
+
+    def _take_places(self, count: int) -> None:
+        service = self._service
+        if service.sequences - self._places + count > service.most_sequences:
+            status = 400 if count > service.most_sequences else 429
+            message = f"The server holds at most {service.most_sequences} sequences at once."
+            raise Refusal(status, message, code="queue_full")
+        service.sequences += count - self._places
+        self._places = count
+
+    def _prepare(self, call: Call) -> list[Any]:
+        """Away from the engine's thread, since templates, tokenizers and schemas take time."""
+        generator = self._service.worker.generator
+        given = {name: value for name, value in call.settings().items() if value is not None}
+        settings = self._service.defaults | given
+        fills = call.is_chat and "max_new_tokens" not in settings
+        least = max(settings.get("min_new_tokens", 0), 1 if fills else _COMPLETION_TOKENS)
+        settings.setdefault("max_new_tokens", least)
+        try:
+            requests = [
+                generator.prepare(0, settings | prompt | {"seed": call.seed_value()})
+                for prompt in call.prompts()
+            ]
+        except UserError as error:
+            raise Refusal(400, str(error)) from None
+        engine = generator.schedulers[0].engine
+        for request in requests if fills else ():
+            room = min(engine.context, engine.num_pages * engine.page_size) - len(request.prompt)
+            request.sampling.max_new_tokens = max(room, least)
+        return requests
+
+    async def _answer(self, call: Call, requests: list[Any], receive: Receive) -> None:
+        service, loop = self._service, asyncio.get_running_loop()
+        arrivals: asyncio.Queue[list[tuple[int, Record]] | None] = asyncio.Queue()
+
+        def deliver(news: list[tuple[int, Record]]) -> None:
+            if not order.is_cancelled:
+                loop.call_soon_threadsafe(arrivals.put_nowait, news)
+
+        order = Order(requests, call.stream, deliver)
+        reply = Reply(call, requests, service.names[0], service.worker.generator.tokenizer)
+        # After the body, the only message is that the client has left.
+        leaving = asyncio.ensure_future(receive())
+        leaving.add_done_callback(lambda _: arrivals.put_nowait(None))
+        service.worker.submit(order)
+        try:
+            open_choices, choices = self._places, dict[int, Record]()
+            while open_choices:
+                news = await arrivals.get()
+                if news is None or leaving.done():
+                    raise ClientDisconnect
+                if error := next(
+                    (record["error"] for _, record in news if "error" in record), None
+                ):
+                    raise Refusal(400 if "JSON schema" in error else 500, error)
+                open_choices -= sum(bool(record["finish_reason"]) for _, record in news)
+                if call.stream:
+                    await self._write([reply.body([piece], order.step, False) for piece in news])
+                else:
+                    choices.update(news)
+            if call.stream:
+                usage = [reply.body([], order.step, True)] * call.stream_options.include_usage
+                await self._write(usage, last=True)
+            else:
+                content = await asyncio.to_thread(
+                    lambda: json.dumps(reply.body(sorted(choices.items()), order.step, True))
+                )
+                await Response(content, media_type="application/json")(
+                    {"type": "http"}, receive, self._send
+                )
+        finally:
+            order.is_cancelled = True
+            leaving.cancel()
+            service.metrics.tokens.labels("prompt").inc(reply.prompt_tokens)
+            service.metrics.tokens.labels("completion").inc(reply.completion_tokens)
+
+    async def _write(self, events: list[Record], last: bool = False) -> None:
+        if not self._is_streaming:
+            self._is_streaming = True
+            self._service.metrics.first_reply.observe(time.monotonic() - self._began)
+            await self._send(
+                {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+            )
+        lines = [*map(json.dumps, events), *["[DONE]"] * last]
+        body = "".join(f"data: {line}\n\n" for line in lines).encode()
+        async with asyncio.timeout(_SECONDS_FOR_A_READER):
+            await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+
+
+def error_response(refusal: Refusal) -> Response:
+    headers = {"retry-after": "1"} if refusal.status == 429 else None
+    return Response(json.dumps(refusal.body), refusal.status, headers, "application/json")

@@ -1,0 +1,204 @@
+"""What a call may say, and the rows for the generator that it means.
+
+A field that is not listed is refused, and so is a value that would need what the engine lacks.
+"""
+
+import secrets
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from ..core.contracts import Record
+
+MOST_CHOICES = 256
+_Stop = Annotated[str, Field(min_length=1, max_length=256)]
+_Top = Annotated[int, Field(ge=0, le=20)]
+_Length = Annotated[int, Field(ge=0, le=2**30)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_SAME_NAMES = {"temperature", "top_p", "top_k", "min_p", "stop", "ignore_eos"} | {
+    f"{kind}_penalty" for kind in ("frequency", "presence", "repetition")
+}
+
+
+class Refusal(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        self.status = status
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_absent(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class _StreamOptions(_Strict):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class _Schema(_Strict):
+    content: dict[str, Any] = Field(alias="schema")
+    name: str = ""
+    description: str = ""
+    strict: bool = True
+
+
+class _Format(_Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+    def as_schema(self) -> dict[str, Any] | None:
+        if (self.type == "json_schema") != bool(self.json_schema):
+            raise Refusal(400, "json_schema goes with the type json_schema.", "response_format")
+        if self.json_schema:
+            return self.json_schema.content
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class Call(_Strict):
+    is_chat: ClassVar[bool]
+
+    model: str | None = None
+    max_tokens: _Length | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    n: Annotated[int, Field(ge=1, le=128)] = 1
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
+    frequency_penalty: _Penalty | None = None
+    presence_penalty: _Penalty | None = None
+    logit_bias: Annotated[dict[str, float], Field(max_length=1024)] = {}
+    response_format: _Format | None = None
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    user: str = ""
+
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    min_tokens: _Length | None = None
+    ignore_eos: bool | None = None
+
+    @classmethod
+    def read(cls, content: Any) -> Self:
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            fault = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
+            name = str(fault["loc"][0])[:80] if fault["loc"] else None
+            reason = "not supported" if fault["type"] == "extra_forbidden" else fault["msg"]
+            place = ".".join(
+                str(part) for part in fault["loc"] if str(part).replace("_", "").isalnum()
+            )
+            raise Refusal(400, f"{place or name or 'The body':.200}: {reason}.", name) from None
+
+    def prompts(self) -> list[Record]:
+        raise NotImplementedError
+
+    def settings(self) -> Record:
+        """As sampling knobs. None leaves a knob at the server's default."""
+        if not all(
+            key.isdecimal() and len(key) < 10 and bias in (0, -100)
+            for key, bias in self.logit_bias.items()
+        ):
+            raise Refusal(
+                400, "logit_bias takes token ids with -100, which bans them, or 0.", "logit_bias"
+            )
+        settings = self.model_dump(include=_SAME_NAMES) | {
+            "num_samples": self.n,
+            "max_new_tokens": self.max_tokens,
+            "min_new_tokens": self.min_tokens,
+            "banned_tokens": [int(key) for key, bias in self.logit_bias.items() if bias] or None,
+            "json_schema": self.response_format.as_schema() if self.response_format else None,
+        }
+        return settings | ({"top_p": 1e-9} if self.top_p == 0 else {})
+
+    def seed_value(self) -> int:
+        return secrets.randbits(64) if self.seed is None else self.seed % 2**64
+
+
+class Completion(Call):
+    is_chat = False
+
+    prompt: str | list[int] | list[str] | list[list[int]]
+    echo: bool = False
+    logprobs: _Top | None = None
+    best_of: int | None = None
+    suffix: Literal[""] = ""
+
+    def prompts(self) -> list[Record]:
+        is_one = not self.prompt or isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+        prompts: Any = [self.prompt] if is_one else self.prompt
+        if len(prompts) * self.n > MOST_CHOICES:
+            raise Refusal(
+                400, f"A call may have {MOST_CHOICES} choices: its prompts times n.", "prompt"
+            )
+        return [{"prompt": prompt} for prompt in prompts]
+
+    def settings(self) -> Record:
+        if self.best_of not in (None, self.n):
+            raise Refusal(400, "best_of is not supported, unless it equals n.", "best_of")
+        scores = self.logprobs is not None
+        return super().settings() | {
+            "logprobs": scores,
+            "top_logprobs": self.logprobs or 0,
+            "prompt_logprobs": scores and self.echo,
+        }
+
+
+class _TextPart(_Strict):
+    type: Literal["text"]
+    text: str
+
+
+class _Message(_Strict):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[_TextPart]
+    name: str | None = None
+    annotations: Annotated[list[Any], Field(max_length=0)] = []
+    tool_calls: Annotated[list[Any], Field(max_length=0)] = []
+
+    def for_template(self) -> Record:
+        text = (
+            self.content if isinstance(self.content, str) else "".join(p.text for p in self.content)
+        )
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": text} | ({"name": self.name} if self.name else {})
+
+
+class Chat(Call):
+    is_chat = True
+
+    messages: Annotated[list[_Message], Field(min_length=1, max_length=4096)]
+    max_completion_tokens: _Length | None = None
+    logprobs: bool = False
+    top_logprobs: _Top = 0
+    tools: Annotated[list[Any], Field(max_length=0)] = []
+    tool_choice: Literal["none", "auto"] = "none"
+    store: Literal[False] = False
+    metadata: dict[str, str] = {}
+
+    def prompts(self) -> list[Record]:
+        return [{"messages": [message.for_template() for message in self.messages]}]
+
+    def settings(self) -> Record:
+        if self.top_logprobs and not self.logprobs:
+            raise Refusal(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        limits = {self.max_tokens, self.max_completion_tokens} - {None}
+        if len(limits) > 1:
+            raise Refusal(400, "max_tokens and max_completion_tokens differ.", "max_tokens")
+        return super().settings() | {
+            "max_new_tokens": next(iter(limits), None),
+            "logprobs": self.logprobs,
+            "top_logprobs": self.top_logprobs,
+            "prompt_logprobs": False,
+        }

@@ -1,0 +1,124 @@
+"""The generator's records in the shapes that OpenAI's clients read."""
+
+import itertools
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from ..core.contracts import Record
+from ..data.tokenizers import Tokenizer
+from ..inference.guides import vocabulary
+from ..inference.requests import Request
+from .protocol import Call, Completion
+
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+
+
+class Reply:
+    """Makes a choice of a whole record, or one of each of its pieces in turn."""
+
+    def __init__(
+        self, call: Call, requests: Sequence[Request], model: str, tokenizer: Tokenizer
+    ) -> None:
+        self._call, self._requests, self._tokenizer = call, requests, tokenizer
+        self._echoes = call.prompts() if isinstance(call, Completion) and call.echo else None
+        self._offsets: dict[int, int] = {}
+        self.prompt_tokens = sum(len(request.prompt) for request in requests)
+        self.completion_tokens = 0
+        chat = "chat.completion.chunk" if call.stream else "chat.completion"
+        self._head = {
+            "id": f"{'chatcmpl' if call.is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": chat if call.is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def body(self, records: Sequence[tuple[int, Record]], step: int, with_usage: bool) -> Record:
+        make = self._message if self._call.is_chat else self._completion
+        choices = [
+            {"index": index, **make(index, record), "finish_reason": record["finish_reason"]}
+            for index, record in records
+        ]
+        self.completion_tokens += sum(len(record["tokens"]) for _, record in records)
+        usage = {"prompt_tokens": self.prompt_tokens, "completion_tokens": self.completion_tokens}
+        return self._head | {
+            "system_fingerprint": f"step-{step}",
+            "choices": choices,
+            "usage": usage | {"total_tokens": sum(usage.values())} if with_usage else None,
+        }
+
+    def _message(self, index: int, record: Record) -> Record:
+        message = {"content": record["text"]} | (
+            {} if index in self._offsets else {"role": "assistant"}
+        )
+        self._offsets[index], logprobs = 0, None
+
+        def entry(token: int, logprob: float) -> Record:
+            described = {"token": self._name(token), "bytes": list(self._bytes(token))}
+            return described | {"logprob": max(logprob, _LEAST_LOGPROB)}
+
+        if "logprobs" in record:
+            rows = zip(
+                record["tokens"], record["logprobs"], _tops(record, "top_logprobs"), strict=False
+            )
+            content = [
+                entry(token, logprob) | {"top_logprobs": list(itertools.starmap(entry, top))}
+                for token, logprob, top in rows
+            ]
+            logprobs = {"content": content, "refusal": None}
+        return {"delta" if self._call.stream else "message": message, "logprobs": logprobs}
+
+    def _completion(self, index: int, record: Record) -> Record:
+        text, offset = record["text"], self._offsets.get(index, 0)
+        logprobs: dict[str, list[Any]] | None = None
+        rows = list(
+            zip(
+                record["tokens"],
+                record.get("logprobs", ()),
+                _tops(record, "top_logprobs"),
+                strict=False,
+            )
+        )
+        if self._echoes and index not in self._offsets:
+            given = self._echoes[index // self._call.n]["prompt"]
+            text = (given if isinstance(given, str) else self._tokenizer.decode(given)) + text
+            prompt, tops = (
+                self._requests[index // self._call.n].prompt,
+                _tops(record, "prompt_top_logprobs"),
+            )
+            rows[:0] = zip(prompt, record.get("prompt_logprobs", ()), tops, strict=False)
+        if "logprobs" in record:
+            logprobs = {
+                name: [] for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+            }
+            for token, logprob, top in rows:
+                scored = None if logprob is None else self._by_name([*top, (token, logprob)])
+                cells = self._name(token), logprob and max(logprob, _LEAST_LOGPROB), scored, offset
+                for column, cell in zip(logprobs.values(), cells, strict=True):
+                    column.append(cell)
+                if not vocabulary(self._tokenizer).is_special_token(token):
+                    offset += sum(byte & 0xC0 != 0x80 for byte in self._bytes(token))
+        self._offsets[index] = offset
+        return {"text": text, "logprobs": logprobs}
+
+    def _by_name(self, pairs: Sequence[tuple[int, float]]) -> dict[str, float]:
+        named: dict[str, float] = {}
+        for token, logprob in pairs:
+            named.setdefault(self._name(token), max(logprob, _LEAST_LOGPROB))
+        return named
+
+    def _bytes(self, token: int) -> bytes:
+        known = token < self._tokenizer.vocab_size
+        return vocabulary(self._tokenizer).decode_bytes([token]) if known else b""
+
+    def _name(self, token: int) -> str:
+        """A part of a character is spelt as OpenAI spells it."""
+        try:
+            return self._bytes(token).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._bytes(token))
+
+
+def _tops(record: Record, name: str) -> Any:
+    return record.get(name) or itertools.repeat(())

@@ -1,0 +1,122 @@
+"""The one thread that drives the engines. Other threads hand it orders, and take them back."""
+
+import collections
+import dataclasses
+import functools
+import threading
+import traceback
+from collections.abc import Callable
+
+from ..core.contracts import Record
+from ..inference.generator import TextGenerator
+from ..inference.requests import Answer, Request
+
+Source = Callable[[], tuple[int, TextGenerator]]
+"""Makes a generator, and tells the step of its weights."""
+
+
+@dataclasses.dataclass(eq=False)
+class Order:
+    """The requests of one call. Choices are numbered through all their samples."""
+
+    requests: list[Request]
+    streams: bool
+    deliver: Callable[[list[tuple[int, Record]]], None]
+    """Gets choices or, in a stream, pieces of them. It is called in the worker's thread."""
+    step: int = 0
+    """Of the weights that answer it."""
+    is_cancelled: bool = False
+    answers: dict[int, Answer] = dataclasses.field(default_factory=dict)
+    news: list[tuple[int, Record]] = dataclasses.field(default_factory=list)
+
+
+class Worker:
+    def __init__(self, source: Source, on_failure: Callable[[], None]) -> None:
+        """Compiles every program. `on_failure` is called if the engines cannot be made again."""
+        self._source, self._on_failure = source, on_failure
+        self.step, self.generator = source()
+        for scheduler in self.generator.schedulers:
+            scheduler.state = scheduler.engine.warm_up(scheduler.state)
+        self._inbox: collections.deque[Order] = collections.deque()
+        self._active: list[Order] = []
+        self._is_stale = self._is_closed = False
+        self._wake = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, order: Order) -> None:
+        self._inbox.append(order)
+        self._wake.set()
+
+    def swap(self, source: Source) -> None:
+        """New orders wait until the running ones have ended on the old weights."""
+        self._source, self._is_stale = source, True
+        self._wake.set()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._wake.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while not self._is_closed:
+                self._wake.clear()
+                if self._is_stale and not self._active:
+                    self._renew()
+                if self._active or self._inbox:
+                    self._advance_or_fail()
+                else:
+                    self._wake.wait()
+        finally:
+            if not self._is_closed:
+                self._on_failure()
+
+    def _renew(self) -> None:
+        """A new generator has new pages, so it remembers no prefix."""
+        self._is_stale = False
+        for scheduler in self.generator.schedulers:
+            scheduler.free()
+        self.step, self.generator = self._source()
+
+    def _advance_or_fail(self) -> None:
+        try:
+            self._advance()
+        except Exception as error:  # A failed step has consumed the state, so all is made anew.
+            # The message is left out, since it might quote a prompt.
+            traceback.print_tb(error.__traceback__)
+            failure = {"error": f"The engine failed: {type(error).__name__}."}
+            for order in self._active:
+                order.deliver([(0, failure)])
+            self._active, self._is_stale = [], True
+
+    def _advance(self) -> None:
+        while self._inbox and not self._is_stale:
+            self._start(self._inbox.popleft())
+        for order in self._active:
+            while order.is_cancelled and order.answers:
+                order.answers.popitem()[1].cancel()
+        self.generator.step()
+        for order in self._active:
+            for first, answer in list(order.answers.items()):
+                if answer.result:
+                    del order.answers[first]
+                    if not order.streams:
+                        order.news += enumerate(
+                            answer.result.get("samples", [answer.result]), first
+                        )
+            if order.news:
+                news, order.news = order.news, []
+                order.deliver(news)
+        self._active = [order for order in self._active if order.answers]
+
+    def _start(self, order: Order) -> None:
+        def on_piece(first: int, sample: int, piece: Record) -> None:
+            order.news.append((first + sample, piece))
+
+        order.step = self.step
+        self._active.append(order)
+        for number, request in enumerate(order.requests):
+            first = number * request.sampling.num_samples
+            listener = functools.partial(on_piece, first) if order.streams else None
+            order.answers[first] = self.generator.start(request, listener)
