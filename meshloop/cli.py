@@ -25,9 +25,7 @@ _HELP = {"-h", "-help", "--help", "--helpfull", "--helpshort"}
 def main() -> None:
     status, reason = _outcome(sys.argv[1:], _stop_at_signals)
     if status not in (0, Preempted.exit_status) and _is_in_cluster():
-        _leave(
-            reason, status
-        )  # An orderly exit would wait for peers that are waiting for this one.
+        _leave(reason, status)  # An orderly exit would wait for peers that wait for this one.
     sys.exit(_report(status, reason))
 
 

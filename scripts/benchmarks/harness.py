@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import pathlib
+import random
 import statistics
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
+GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 
 
 @dataclasses.dataclass
@@ -97,3 +99,21 @@ def read_lines(path: pathlib.Path) -> list[dict[str, Any]]:
 def write_lines(path: pathlib.Path, rows: Sequence[dict[str, Any]]) -> pathlib.Path:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def training_speed(run: Run, job: pathlib.Path, warmup: int) -> Run:
+    rows = [row for row in metrics(job, "train") if row["step"] > warmup]
+    run.speed = statistics.harmonic_mean([row["tokens_per_second"] for row in rows])
+    return run
+
+
+def uneven_requests(bench: Bench, count: int, seed: int) -> list[dict[str, Any]]:
+    """Prompts of 6 to 150 words and outputs of 8 to 192 tokens, both log-uniform."""
+    chance, words = random.Random(seed), (bench.data_dir / "wikitext2_test.txt").read_text().split()
+    return [
+        {
+            "prompt": " ".join(words[start : start + round(6 * 25 ** chance.random())]),
+            "max_new_tokens": round(8 * 24 ** chance.random()),
+        }
+        for start in chance.sample(range(len(words) - 150), count)
+    ]

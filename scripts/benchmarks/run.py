@@ -5,7 +5,6 @@ import functools
 import itertools
 import json
 import pathlib
-import random
 import statistics
 import sys
 import tempfile
@@ -13,17 +12,24 @@ import time
 from typing import Any
 
 from checkpoints import checkpoints
-from harness import ROOT, Bench, Run, execute, metrics, read_lines, write_lines
+from harness import (
+    GPT2,
+    ROOT,
+    SMOLLM,
+    Bench,
+    Run,
+    execute,
+    metrics,
+    read_lines,
+    training_speed,
+    uneven_requests,
+    write_lines,
+)
+from scaling import context, experts, infer
+from serving import endurance, serve
 
-GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 SIZES = ("num_layers", "num_heads", "model_dim", "seq_len", "batch_size", "vocab_size")
 SHAPES = {"small": ((4, 4, 128, 64, 12, 65), 20, 200), "medium": ((6, 6, 384, 256, 8, 8192), 2, 6)}
-
-
-def training_speed(run: Run, job: pathlib.Path, warmup: int) -> Run:
-    rows = [row for row in metrics(job, "train") if row["step"] > warmup]
-    run.speed = statistics.harmonic_mean([row["tokens_per_second"] for row in rows])
-    return run
 
 
 def train(bench: Bench, size: str) -> None:
@@ -136,15 +142,7 @@ def lora(bench: Bench) -> None:
 
 
 def decode(bench: Bench) -> None:
-    generator, words = random.Random(0), (bench.data_dir / "wikitext2_test.txt").read_text().split()
-    rows = [
-        {
-            "prompt": " ".join(words[start : start + round(6 * 25 ** generator.random())]),
-            "max_new_tokens": round(8 * 24 ** generator.random()),
-        }
-        for start in range(0, 100_000, 1000)
-    ]
-    path = write_lines(bench.scratch / "requests.jsonl", rows)
+    path = write_lines(bench.scratch / "requests.jsonl", uneven_requests(bench, 100, seed=0))
 
     def ours() -> Run:
         run, job = bench.meshloop(
@@ -238,8 +236,13 @@ PARTS: dict[str, Any] = {
     "data": data,
     "memory": memory,
     "checkpoints": checkpoints,
+    "context": context,
+    "experts": experts,
+    "infer": infer,
+    "serve": serve,
+    "endurance": endurance,
 }
-NEED_DATA = {"completions", "documents", "lora", "decode", "data", "memory"}
+NEED_DATA = PARTS.keys() - {"startup", "small", "medium", "checkpoints", "context", "experts"}
 
 
 def main() -> None:

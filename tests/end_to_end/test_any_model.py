@@ -60,7 +60,7 @@ def bars():
         pathlib.Path(f"t10k-{name}-ubyte.gz").write_bytes(
             gzip.compress(bytes(header) + content.tobytes())
         )
-    knobs = {"tfds_data_dir": "tfds", "tfds_download": ".", "max_shift": 0, "optimizer": "adamw"}
+    knobs = {"tfds_data_dir": "tfds", "tfds_download": ".", "max_shift": 0}
     return images, knobs | {"num_train_steps": 150, "batch_size": 16, "model_dim": 32}
 
 

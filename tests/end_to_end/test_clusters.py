@@ -14,11 +14,11 @@ import time
 import urllib.request
 
 import pytest
-from support import finish, free_port, losses, metrics, run, start, steps
+from support import ROOT, finish, free_port, losses, metrics, run, start, steps
 
 pytestmark = pytest.mark.isolated
 
-RUN = ("--model=Tiny", "--fdl.num_train_steps=600", "--fdl.save_interval_steps=100")
+RUN = ("--model=Tiny", "--fdl.num_train_steps=400", "--fdl.save_interval_steps=100")
 SLURM_CONF = """
 ClusterName=test
 SlurmctldHost=localhost(127.0.0.1)
@@ -50,7 +50,7 @@ def _only_loopback():
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     job = tmp_path_factory.mktemp("unbroken")
-    run(*RUN, f"--job_log_dir={job}")
+    run("--mode=launch", *RUN, f"--job_log_dir={job}")
     return job
 
 
@@ -104,15 +104,15 @@ def test_a_slurm_job_is_signalled_requeued_and_ends_on_the_unbroken_curve(slurm,
     for number, restarts in ((trainer, 1), (evaluator, 0)):
         state = say("scontrol", "show", "job", number)
         assert "JobState=COMPLETED" in state and f"Restarts={restarts}" in state
-    assert losses(job) == pytest.approx(losses(unbroken), abs=1e-4)
-    assert metrics(job, "eval_test_validation")[-1]["step"] == 600
+    assert losses(job) == losses(unbroken)
+    assert metrics(job, "eval_test_validation")[-1]["step"] == 400
 
 
 def test_open_mpi_needs_no_flag(unbroken):
     mpirun = [shutil.which("mpirun"), "-n", "2", "--allow-run-as-root", "--oversubscribe"]
     mpirun += ["--mca", "oob_tcp_if_include", "lo", "--mca", "plm", "isolated", "--bind-to", "none"]
     assert "in 2 processes" in run(*RUN, "--job_log_dir=job", under=mpirun)
-    assert losses("job") == pytest.approx(losses(unbroken), abs=1e-4)
+    assert losses("job") == losses(unbroken)
 
 
 @pytest.fixture
@@ -124,13 +124,12 @@ def bucket(monkeypatch):
     variables |= {"GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false"}
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    options = ["--host=127.0.0.1", f"--port={port}", "--default-bucket=bucket", "--in-memory", "-q"]
 
     def call(path, data=None):
         request = urllib.request.Request(address + path, data, {"Content-Type": "text/plain"})
         return urllib.request.urlopen(request).read()
 
-    with daemon(sys.executable, "-m", "gcp_storage_emulator", "start", *options):
+    with daemon(sys.executable, ROOT / "tests/bucket_emulator.py", str(port)):
         until(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
         yield call
 

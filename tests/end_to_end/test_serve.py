@@ -14,6 +14,8 @@ from text_support import hub_tokenizer
 
 import meshloop
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of completions.
+
 SMALL = "--model=Tiny", "--fdl.decode_slots=4", "--fdl.decode_context=2048", "--fdl.num_pages=200"
 HELLO = [{"role": "user", "content": "Héllo"}]
 ENDLESS = {"prompt": "x", "max_tokens": 2000, "ignore_eos": True}

@@ -131,7 +131,9 @@ def view_on(mesh: Mesh, tree: Tree) -> Tree:
     """The same buffers, without a copy, as arrays on a mesh with fewer or more replicas."""
     devices = set(mesh.devices.flat)
 
-    def view(array: Any) -> jax.Array:
+    def view(array: Any) -> Any:
+        if isinstance(array, np.ndarray):
+            return array
         pieces = [shard.data for shard in array.addressable_shards if shard.device in devices]
         sharding = NamedSharding(mesh, array.sharding.spec)
         return jax.make_array_from_single_device_arrays(array.shape, sharding, pieces)

@@ -78,7 +78,7 @@ class Dataset(abc.ABC):
         return example
 
     def records(self, first_example: int, rows: Iterator[Record]) -> Iterator[Record]:
-        """A record for each example from `first_example` on, given each row's labels and outputs."""
+        """A record for each example from `first_example` on, from each row's labels and outputs."""
         return ({"id": number, **row} for number, row in enumerate(rows, first_example))
 
 

@@ -1,5 +1,6 @@
 """Prepares MNIST as the TFDS dataset `mnist`. TFDS's own builder needs TensorFlow for that."""
 
+import contextlib
 import gzip
 import io
 import pathlib
@@ -34,7 +35,7 @@ def prepare(data_dir: str, source: str = DOWNLOAD) -> Any:
             Image.fromarray(image).save(png := io.BytesIO(), "PNG")
             yield number, {"image": io.BytesIO(png.getvalue()), "label": int(label)}
 
-    with tfds.core.registered.skip_registering():
+    with tfds.core.registered.skip_registration():
 
         class Mnist(tfds.core.GeneratorBasedBuilder):
             VERSION = tfds.core.Version("3.0.1")
@@ -54,10 +55,12 @@ def prepare(data_dir: str, source: str = DOWNLOAD) -> Any:
             def _generate_examples(self) -> Any:
                 """The splits have generators of their own."""
 
+    tfds.disable_progress_bar()
     builder = Mnist(data_dir=data_dir, file_format="array_record")
-    builder.download_and_prepare(
-        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
-    )
+    with contextlib.redirect_stdout(io.StringIO()):
+        builder.download_and_prepare(
+            download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+        )
     sizes = " and ".join(f"{s.num_examples:,} in {name}" for name, s in builder.info.splits.items())
     console.say(f"mnist has {sizes}, in {builder.data_dir}")
     return builder

@@ -98,7 +98,7 @@ def _mix(
     distance = positions[:, None] - jnp.arange(seen.start, seen.stop)
     visible = (((distance >= 0) | (not causal)) & (distance < (window or 2**30)))[None]
     if segment_ids is not None:
-        visible &= segment_ids[:, positions, None] == segment_ids[:, None, seen]
+        visible &= jnp.take(segment_ids, positions, axis=1)[..., None] == segment_ids[:, None, seen]
     if prefix:
         visible = jnp.pad(visible, ((0, 0), (0, 0), (len(prefix[0]), 0)), constant_values=True)
         keys, values = (

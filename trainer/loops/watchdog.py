@@ -33,11 +33,13 @@ def watched(runtime: ConfigDict, doing: Callable[[], str]) -> Iterator[None]:
                 if runtime.watchdog_exits:
                     processes.leave(reason, 1)
 
-    threading.Thread(target=watch, name="watchdog", daemon=True).start()
+    thread = threading.Thread(target=watch, name="watchdog", daemon=True)
+    thread.start()
     try:
         yield
     finally:
         done.set()
+        thread.join()  # Were it to free the arrays while Python exits, the process would abort.
 
 
 def _stacks(worker: threading.Thread) -> str:

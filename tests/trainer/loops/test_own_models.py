@@ -133,14 +133,14 @@ def test_a_broken_contract_is_told_in_the_authors_terms(bug, advice):
 
 
 def test_a_grid_is_pruned_ranked_and_resumed(capsys):
-    experiment, rates = Own(eval_interval_steps=2), [0.05, 0.1, 0.0]
+    experiment, rates = Own(eval_interval_steps=2), [0.1, 0.05, 5.0]
     trials = meshloop.sweep(experiment, "job", space={"learning_rate": rates}, prune=True)
     assert [(t["knobs"]["learning_rate"], t["state"], t["step"]) for t in trials] == [
-        (0.1, "done", 6),
         (0.05, "done", 6),
-        (0.0, "pruned", 2),
+        (0.1, "done", 6),
+        (5.0, "pruned", 2),
     ]
-    assert re.search(r"trial_001 +[\d.]+ +done +6 +0.1", capsys.readouterr().out)
+    assert re.search(r"trial_001 +[\d.]+ +done +6 +0.05", capsys.readouterr().out)
     assert meshloop.sweep(experiment, "job", space={"learning_rate": rates}) == trials
     assert "Job folder" not in capsys.readouterr().err
     more = meshloop.sweep(experiment, "job", space={"learning_rate": "log(0.01,1)"}, num_trials=4)
