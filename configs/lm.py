@@ -66,6 +66,30 @@ class CharGPT(FromScratch):
 
 
 @register
+class CharSpeedrun(CharGPT):
+    """CharGPT's data and context, with the recipe that reaches a loss of 1.88 soonest."""
+
+    num_layers = 2
+    model_dim = 64
+    init_std = 0.05
+    positions = "rope"
+    norm = "rms"
+    activation = "relu2"
+    qk_norm = True
+    zero_init_outputs = True
+
+    batch_size = 16
+    num_train_steps = 330
+    optimizer = "muon"
+    learning_rate = 1.4e-2
+    beta1 = 0.8
+    schedule = "wsd"
+    warmup_steps = 5
+    final_lr_fraction = 0.0
+    weight_decay = 0.0
+
+
+@register
 class Synthetic(FromScratch):
     """GPT-2 blocks on fresh random tokens, for benchmarks."""
 

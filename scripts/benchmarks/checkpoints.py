@@ -1,4 +1,4 @@
-"""Times the checkpoint manager on a state of 1 GB, with and without its checksums."""
+"""Times the checkpoint manager on a state of up to 1 GB, with and without its checksums."""
 
 import collections
 import shutil
@@ -19,7 +19,9 @@ def checkpoints(bench: Bench) -> None:
     from meshloop.trainer.core import files
 
     tune_allocator()
-    arrays = {f"w{n}": jax.random.normal(jax.random.key(n), (1024, 2048)) for n in range(120)}
+    arrays = {
+        f"w{n}": jax.random.normal(jax.random.key(n), (1024, 2048)) for n in range(12 * bench.scale)
+    }
     wanted = {
         n: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for n, x in arrays.items()
     }
@@ -47,7 +49,7 @@ def checkpoints(bench: Bench) -> None:
         for name, first, last in (("blocked", 0, 1), ("save", 0, 2), ("restore", 2, 3)):
             seconds[name, checked] += [times[last] - times[first]] * (step > 1)
     saver.close()
-    print("\nA state of 1 GB")
+    print(f"\nA state of {bench.scale / 10} GB")
     print(f"  a save blocks training for {statistics.median(seconds['blocked', True]):.2f} s")
     for name in ("save", "restore"):
         full, bare = (statistics.median(seconds[name, checked]) for checked in (True, False))

@@ -1,10 +1,12 @@
 """Runs meshloop and its peers as separate processes, in turns, and compares their medians."""
 
 import dataclasses
+import functools
 import json
 import os
 import pathlib
 import random
+import shutil
 import statistics
 import subprocess
 import sys
@@ -14,6 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
+PEER_SCRIPTS = ROOT / "scripts/benchmarks/peers"
 GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 
 
@@ -25,54 +28,97 @@ class Run:
     speed: float = 0.0
 
 
+Settings = Mapping[str, Callable[[], Run]]
+"""Ways of running one peer, by name."""
+
+
 @dataclasses.dataclass
 class Bench:
-    peer_python: str
+    peers: pathlib.Path
     peer_dtypes: Sequence[str]
     data_dir: pathlib.Path
     rounds: int
     scratch: pathlib.Path
+    pythons: Sequence[str] = (sys.executable,)
+    """Environments to run meshloop in, such as one for each version of JAX."""
+    python: str = sys.executable
+    scale: int = 1
 
     def meshloop(self, *flags: str, **knobs: Any) -> tuple[Run, pathlib.Path]:
         """Runs the command line in a new job folder, which it also returns."""
         job = pathlib.Path(tempfile.mkdtemp(dir=self.scratch))
         settings = [f"--fdl.{name}={value}" for name, value in knobs.items()]
         folders = [f"--job_log_dir={job}", f"--runtime.cache_dir={self.scratch / 'cache'}"]
-        return execute(sys.executable, ROOT / "main.py", *folders, *settings, *flags), job
+        return execute(self.python, ROOT / "main.py", *folders, *settings, *flags), job
 
-    def peer(self, script: str, *arguments: str, **options: Any) -> Run:
+    def peer(self, home: str, script: str, *arguments: str, **options: Any) -> Run:
+        """The script's last line is JSON with its `tokens_per_second`."""
         flags = [f"--{name}={value}" for name, value in options.items()]
-        run = execute(
-            self.peer_python, ROOT / "scripts/benchmarks/peers" / script, *arguments, *flags
-        )
+        run = execute(self.peers / home / "bin/python", PEER_SCRIPTS / script, *arguments, *flags)
         run.speed = json.loads(run.output.splitlines()[-1])["tokens_per_second"]
         return run
 
     def compare(
-        self, title: str, ours: Callable[[], Run], peers: Mapping[str, Callable[[], Run]]
+        self, title: str, ours: Settings, *peers: Settings, flops_per_token: float = 0
     ) -> None:
-        """A first round warms meshloop's caches and finds the peer's best setting."""
+        """A first round warms meshloop's compile cache, and finds each peer's best setting."""
         print(f"\n{title}", flush=True)
-        ours()
-        trials = {name: peer() for name, peer in peers.items()}
-        best = max(trials, key=lambda name: trials[name].speed)
-        for name, run in trials.items():
-            print(f"  tried {name}: {run.speed:,.0f} tokens/s", flush=True)
-        pairs = [(ours(), peers[best]()) for _ in range(self.rounds)]
-        for name, runs in zip(("meshloop", best), zip(*pairs, strict=True), strict=True):
-            speed, seconds, peak = (
-                statistics.median(getattr(run, field) for run in runs)
-                for field in ("speed", "seconds", "peak_bytes")
+        mine = {
+            f"{name}, {jax_version(python)}": functools.partial(self._in, python, run)
+            for python in self.pythons
+            for name, run in ours.items()
+        }
+        for run in mine.values():
+            run()
+        best, results = {}, {name: list[Run]() for name in mine}
+        for settings in peers:
+            trials = {name: run() for name, run in settings.items()}
+            name = max(trials, key=lambda name, trials=trials: trials[name].speed)
+            best[name], results[name] = settings[name], [trials[name]]
+            if len(trials) > 1:
+                print("  tried:", "; ".join(f"{n}: {run.speed:,.0f}" for n, run in trials.items()))
+        for number in range(self.rounds):
+            for name, run in ((best if number else {}) | mine).items():
+                results[name].append(run())
+        medians = {
+            name: [
+                statistics.median(getattr(r, f) for r in runs)
+                for f in ("speed", "seconds", "peak_bytes")
+            ]
+            for name, runs in results.items()
+        }
+        for name, (speed, seconds, peak) in medians.items():
+            line = f"  {name}: {speed:,.1f} tokens/s, process {seconds:.1f} s, {peak / 1e6:,.0f} MB"
+            line += (
+                f", {speed * flops_per_token / peak_flops():.0%} of the limit"
+                if flops_per_token
+                else ""
             )
-            print(
-                f"  {name}: {speed:,.0f} tokens/s, process {seconds:.1f} s, "
-                f"peak {peak / 1e6:,.0f} MB"
-            )
-        ratios = sorted(mine.speed / theirs.speed for mine, theirs in pairs)
-        print(
-            f"  ratio {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})",
-            flush=True,
-        )
+            ratios = [
+                f"{speed / medians[p][0]:.2f}x (process {medians[p][1] / seconds:.2f}x)"
+                for p in best
+            ]
+            print(line + (f"; {', '.join(ratios)}" if name in mine and best else ""), flush=True)
+
+    def _in(self, python: str, run: Callable[[], Run]) -> Run:
+        self.python = python
+        try:
+            return run()
+        finally:
+            self.python = sys.executable
+
+
+@functools.cache
+def jax_version(python: str) -> str:
+    return "jax " + execute(python, "-c", "import jax; print(jax.__version__)").output.strip()
+
+
+@functools.cache
+def peak_flops() -> float:
+    """This machine's limit: the fastest of some large products, in float32 or bfloat16."""
+    flops = float(execute(sys.executable, PEER_SCRIPTS / "products.py").output)
+    print(f"  the limit: {flops / 1e9:,.0f} GFLOP/s")
+    return flops
 
 
 def execute(*command: Any) -> Run:
@@ -104,6 +150,9 @@ def write_lines(path: pathlib.Path, rows: Sequence[dict[str, Any]]) -> pathlib.P
 def training_speed(run: Run, job: pathlib.Path, warmup: int) -> Run:
     rows = [row for row in metrics(job, "train") if row["step"] > warmup]
     run.speed = statistics.harmonic_mean([row["tokens_per_second"] for row in rows])
+    if "mfu" in rows[-1]:
+        print(f"  MFU {statistics.median(row['mfu'] for row in rows):.1%}")
+    shutil.rmtree(job / "checkpoints")
     return run
 
 

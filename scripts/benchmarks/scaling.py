@@ -37,8 +37,8 @@ def infer(bench: Bench) -> None:
 
     tune_allocator()
     path = bench.data_dir / "lambada_test.jsonl"
-    knobs = {"eval_files": path, "num_train_steps": 0, "seq_len": 512, "batch_size": 4}
-    lines = path.read_bytes().splitlines(keepends=True)[:1000]
+    knobs = {"num_train_steps": 0, "seq_len": 512, "batch_size": 4}
+    lines = path.read_bytes().splitlines(keepends=True)[: 300 * bench.scale]
     knobs["eval_files"] = path = bench.scratch / "passages.jsonl"
     path.write_bytes(b"".join(lines))
     _, trained = bench.meshloop("--model=lm.Quickstart", **knobs)

@@ -1,4 +1,4 @@
-"""Loads a real server over loopback: 64 clients, of whose calls a fifth hang up or are malformed."""
+"""Loads a real server over loopback, with 64 clients."""
 
 import concurrent.futures
 import contextlib
@@ -13,7 +13,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from harness import ROOT, SMOLLM, Bench, metrics, uneven_requests, write_lines
+from harness import ROOT, SMOLLM, Bench, uneven_requests, write_lines
+from inference import decoded
 
 CLIENTS = 64
 
@@ -77,23 +78,20 @@ def serving(bench: Bench, *flags: str) -> Iterator[Server]:
 
 
 def serve(bench: Bench) -> None:
-    print("\nServing 100 uneven requests with SmolLM2-135M, streamed")
+    print(f"\nServing {10 * bench.scale} uneven requests with SmolLM2-135M, streamed")
     with serving(bench, "--model=hf.Pretrained", f"--fdl.pretrained={SMOLLM}") as server:
         for number in range(bench.rounds + 1):
-            rows = uneven_requests(bench, 100, seed=number)  # New ones, so no prefix is cached.
-            path = write_lines(bench.scratch / "requests.jsonl", rows)
-            knobs = {"pretrained": SMOLLM, "decode_files": path, "ignore_eos": True}
-            _, job = bench.meshloop("--mode=decode", "--model=hf.Pretrained", **knobs)
+            rows = uneven_requests(
+                bench, 10 * bench.scale, seed=number
+            )  # New ones, so no prefix is cached.
+            from_file = decoded(bench, write_lines(bench.scratch / "requests.jsonl", rows)).speed
             if not number:
                 continue
-            from_file = metrics(job, "decode_test_prompts")[0]["tokens_per_second"]
             seconds, waits = server.load(rows, [""] * len(rows))
             speed = sum(row["max_new_tokens"] for row in rows) / seconds
             print(
-                f"  {speed:.0f} tokens/s; from a file {from_file:.0f}; ratio {speed / from_file:.2f}"
-            )
-            print(
-                f"  first token under that load: median {statistics.median(waits):.2f} s, most {waits[-1]:.2f} s"
+                f"  {speed:.0f} tokens/s; from a file {from_file:.0f}; {speed / from_file:.2f}x. "
+                f"First token: median {statistics.median(waits):.2f} s, most {waits[-1]:.2f} s"
             )
         alone = [
             server.call(row | {"max_new_tokens": 1}) or 0
@@ -112,9 +110,10 @@ def endurance(bench: Bench) -> None:
         for at in range(0, 2000, 500):
             seconds, waits = server.load(rows[at : at + 500], faults[at : at + 500])
             time.sleep(1)
+            pages = server.metric("meshloop_pages_used")
+            held = server.metric("process_resident_memory_bytes") / 1e6
             print(
                 f"  {at + 500:,} calls: {len(waits)} more answered in {seconds:.0f} s, first token "
-                f"after {statistics.median(waits):.2f} s; {server.metric('meshloop_pages_used'):.0f} "
-                f"pages in use, {server.metric('process_resident_memory_bytes') / 1e6:,.0f} MB",
+                f"after {statistics.median(waits):.2f} s; {pages:.0f} pages in use, {held:,.0f} MB",
                 flush=True,
             )

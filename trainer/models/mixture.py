@@ -22,7 +22,7 @@ class Mixture(nn.Module):
         config, shape = self.config, self.config.architecture
         count, inner, width = shape.num_experts, shape.mlp_dim, shape.model_dim
         # Always in float32, since rounding would change which experts are chosen.
-        router = weight(self, "router", (count, width), (None, "embed"), config.init_std)
+        router = weight(self, "router", (count, width), (None, "embed"), width**-0.5)
         odds = jax.nn.softmax(project(x, router, "float32"))
         chosen = _largest(odds, shape.experts_per_token)
         gates = (chosen * odds[..., None, :]).sum(-1)

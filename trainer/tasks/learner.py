@@ -10,6 +10,7 @@ import optax
 
 from ..core import trees
 from ..core.errors import UserError, unknown
+from . import muon
 
 Named = dict[str, Any]
 
@@ -64,7 +65,7 @@ class Learner:
         if self.optimizer == "adamw":
             scale = adam
         elif self.optimizer == "muon":
-            scale = optax.partition({"muon": _muon(), "adam": adam}, _muon_labels)
+            scale = optax.partition({"muon": muon.scale_by_muon(self.beta1), "adam": adam}, muon.labels)
         elif self.optimizer == "adafactor":
             scale = optax.chain(optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0))
         elif self.optimizer == "sgd":
@@ -86,27 +87,3 @@ class Learner:
 
 def _matrices(params: Named) -> dict[str, bool]:
     return {name: array.ndim >= 2 for name, array in params.items()}
-
-
-def _muon_labels(params: Named) -> dict[str, str]:
-    """Muon suits hidden matrices; embeddings, norms and biases stay with Adam."""
-    hidden = {name for name, array in params.items() if _is_hidden(name, array.ndim)}
-    return {name: "muon" if name in hidden else "adam" for name in params}
-
-
-def _is_hidden(name: str, rank: int) -> bool:
-    """A matrix, or a stack with one for each expert."""
-    return name.endswith("kernel") if rank == 2 else rank == 3 and name.endswith("_kernel")
-
-
-def _muon() -> optax.GradientTransformation:
-    def to_adam_size(updates: Named, params: Named | None) -> Named:
-        """An orthogonal update has entries of about 1/sqrt(longer side); Adam's, about 0.2.
-        Matching them lets one learning rate serve both."""
-        return jax.tree.map(lambda update: update * 0.2 * max(update.shape[-2:]) ** 0.5, updates)
-
-    def axes(updates: Named) -> Any:
-        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(-2, -1), updates)
-
-    orthogonalize = optax.contrib.scale_by_muon(weight_dimension_numbers=axes)
-    return optax.chain(orthogonalize, optax.stateless(to_adam_size))

@@ -103,6 +103,9 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype)
+    if torch.cuda.is_available():
+        model.cuda()
+        torch.set_default_device("cuda")
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     print(json.dumps({"tokens_per_second": works[args.work](model, tokenizer, args)}))
 
