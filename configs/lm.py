@@ -79,7 +79,7 @@ class CharSpeedrun(CharGPT):
     zero_init_outputs = True
 
     batch_size = 16
-    num_train_steps = 330
+    num_train_steps = 390
     optimizer = "muon"
     learning_rate = 1.4e-2
     beta1 = 0.8

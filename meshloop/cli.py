@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import gc
 import os
 import signal
 import sys
@@ -23,9 +24,11 @@ _HELP = {"-h", "-help", "--help", "--helpfull", "--helpshort"}
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # Imports and tracing make many objects, and little garbage.
     status, reason = _outcome(sys.argv[1:], _stop_at_signals)
     if status not in (0, Preempted.exit_status) and _is_in_cluster():
         _leave(reason, status)  # An orderly exit would wait for peers that wait for this one.
+    gc.freeze()  # Or Python would spend half a second collecting at its exit.
     sys.exit(_report(status, reason))
 
 

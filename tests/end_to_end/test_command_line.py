@@ -97,6 +97,7 @@ def test_help_shows_flags_and_knobs():
 
 def test_every_layout_gives_the_one_device_loss_curve():
     common = ("--model=Tiny", "--fdl.num_train_steps=30", "--fdl.batch_size=6", "--fdl.dropout=0.1")
+    common += ("--fdl.save_interval_steps=30",)
     layouts = {
         "one": (1, "--fdl.microbatches=1"),
         "accumulated": (1, "--fdl.microbatches=3"),

@@ -12,12 +12,13 @@ def test_quickstart_trains_then_evaluates_and_decodes_with_no_other_flag():
 
 
 @pytest.mark.extended
-def test_char_gpt_reaches_nanogpts_loss(data_dir):
+@pytest.mark.parametrize(("model", "target"), [("lm.CharGPT", 1.92), ("lm.CharSpeedrun", 1.88)])
+def test_a_character_model_reaches_nanogpts_loss(data_dir, model, target):
     files = [
         f"--fdl.{knob}_files={data_dir}/shakespeare_{name}.txt"
         for knob, name in [("train", "train"), ("eval", "val")]
     ]
-    run("--model=lm.CharGPT", "--eval_on_test", "--fdl.eval_interval_steps=2000", *files)
-    [row] = metrics("runs/lm.CharGPT", "eval_test_validation")
+    run(f"--model={model}", "--eval_on_test", "--fdl.eval_interval_steps=2000", *files)
+    [row] = metrics(f"runs/{model}", "eval_test_validation")
     assert row["weight"] == 111_539
-    assert row["loss"] <= 1.92
+    assert row["loss"] <= target

@@ -10,7 +10,7 @@ from ..core import hardware
 from .products import product
 from .quantized import quantize, scale_for
 
-_CPU_ROWS_TOGETHER = 8
+_CPU_ROWS_TOGETHER = 4
 
 
 class Placement(struct.PyTreeNode):

@@ -1,7 +1,10 @@
 """Metrics as `metrics.jsonl` and as TensorBoard events. Only the first process writes."""
 
+import contextlib
 import functools
 import json
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
@@ -49,9 +52,21 @@ class Summaries:
 
     @functools.cached_property
     def _events(self) -> Any:
-        from .events import Events
+        with _hidden("torch"):  # tensorboardX would load it: a second, and 200 MB, for nothing.
+            from .events import Events
 
         return Events(self._folder, self._first_step)
+
+
+@contextlib.contextmanager
+def _hidden(module: str) -> Iterator[None]:
+    modules: dict[str, Any] = sys.modules
+    is_hidden = modules.setdefault(module, None) is None
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del modules[module]
 
 
 def read_rows(folder: epath.Path) -> list[Record]:

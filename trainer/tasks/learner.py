@@ -65,7 +65,9 @@ class Learner:
         if self.optimizer == "adamw":
             scale = adam
         elif self.optimizer == "muon":
-            scale = optax.partition({"muon": muon.scale_by_muon(self.beta1), "adam": adam}, muon.labels)
+            scale = optax.partition(
+                {"muon": muon.scale_by_muon(self.beta1), "adam": adam}, muon.labels
+            )
         elif self.optimizer == "adafactor":
             scale = optax.chain(optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0))
         elif self.optimizer == "sgd":

@@ -44,6 +44,7 @@ class Rates(logging.Handler):
 
 with tempfile.TemporaryDirectory() as folder:
     flags = [f"--job_log_dir={folder}", "--exp=Peer", "--noenable_checkpoint_saving"]
+    main.jax.config.config_with_absl()
     main.FLAGS([sys.argv[0], *flags])
     main.logging.set_verbosity(main.logging.INFO)
     main.logging.get_absl_logger().addHandler(Rates())

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from meshloop.trainer.tasks import muon
 
 from meshloop import Learner, UserError
 
@@ -58,3 +59,17 @@ def test_freezing_by_pattern():
     ]:
         with pytest.raises(UserError, match=complaint):
             Learner(learning_rate=1, num_steps=1, freeze=[pattern]).trainable(names)
+
+
+def test_muon_equals_optaxs_on_tall_wide_and_stacked_matrices():
+    generator = np.random.default_rng(0)
+    shapes = {"tall": (12, 4), "wide": (4, 12), "stack": (3, 12, 4)}
+    gradients = {name: jnp.float32(generator.normal(size=shape)) for name, shape in shapes.items()}
+    ours = muon.scale_by_muon(0.9)
+    axes = dict.fromkeys(shapes, optax.contrib.MuonDimensionNumbers(-2, -1))
+    theirs = optax.contrib.scale_by_muon(weight_dimension_numbers=axes)
+    found, expected = (
+        jax.jit(each.update)(gradients, each.init(gradients))[0] for each in (ours, theirs)
+    )
+    for name in shapes:
+        np.testing.assert_allclose(found[name], expected[name] * 0.2 * 12**0.5, atol=1e-4)
