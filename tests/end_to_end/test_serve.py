@@ -19,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says 
 SMALL = "--model=Tiny", "--fdl.decode_slots=4", "--fdl.decode_context=2048", "--fdl.num_pages=200"
 HELLO = [{"role": "user", "content": "Héllo"}]
 ENDLESS = {"prompt": "x", "max_tokens": 2000, "ignore_eos": True}
+CHAIN = {"$ref": "#/$defs/0", "$defs": {n: {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)}}
 SCHEMAS = [
     {"enum": ["yes", "né", 3]},
     {"type": "array", "items": {"type": "integer", "minimum": -5, "maximum": 99}, "maxItems": 3},
@@ -157,6 +158,11 @@ def test_sampled_outputs_follow_their_schema(server, schema):
         ({"n": "2"}, 400, "n: "),
         ({"top_k": -7}, 400, "top_k"),
         ({"model": "other"}, 404, "support.Tiny"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": CHAIN}}},
+            400,
+            "limit",
+        ),
         ({"suffix": "b"}, 400, "suffix"),
         ({"best_of": 3}, 400, "best_of"),
         ({"logit_bias": {"3": 5}}, 400, "logit_bias"),

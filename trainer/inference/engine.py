@@ -44,8 +44,8 @@ class Span(NamedTuple):
     """In a prefill, the tokens that follow each of `tokens`, to get their log-probabilities."""
     image: np.ndarray | None = None
     """In a prefill, the pixels that the sequence's first `image_tokens` positions stand for."""
-    with_top: bool = False
-    """Whether the likeliest tokens in the place of each target are wanted too."""
+    top_count: int = 0
+    """How many of the likeliest tokens in the place of each target are wanted too."""
     allowed: np.ndarray | None = None
     """In `generate`, a bit for each token that may be sampled, the lowest first."""
 
@@ -158,11 +158,12 @@ class Engine:
             )
             if any(row.targets for row in rows):
                 targets = _padded([row.targets or () for row in rows], size, self._chunk)
-                with_top = np.bool(any(row.with_top for row in rows))
+                with_top = np.bool(any(row.top_count for row in rows))
                 found = jax.device_get(self._programs.score(outer, x, targets, with_top))
                 for index, (owner, row) in enumerate(zip(owners, rows, strict=True)):
-                    columns = (array[index, : len(row.targets or ())].tolist() for array in found)
-                    scored[owner] += map(Sampled, *columns)
+                    own = [array[index, : len(row.targets or ())] for array in found]
+                    own[2:] = [array[:, : row.top_count] for array in own[2:]]
+                    scored[owner] += map(Sampled, *(array.tolist() for array in own))
             at += size
         return state._replace(pools=pools), scored
 

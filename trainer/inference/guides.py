@@ -11,6 +11,9 @@ from ..data.tokenizers import HubTokenizer, Tokenizer
 
 # With free white space, a model may write nothing else until its length limit.
 _FORM = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# llguidance follows references by recursion, and a few thousand would overflow its stack.
+_MOST_OBJECTS = 1000
+_MOST_CHARACTERS = 120_000
 _EXACT = {"lenient": False, "coerce_one_of": False}
 
 
@@ -41,10 +44,16 @@ class Guide:
 def guide_for(schema: dict[str, Any] | str, tokenizer: Tokenizer) -> Guide:
     tokens, library = vocabulary(tokenizer), _library()
     try:
-        schema = json.loads(schema) if isinstance(schema, str) else schema
-        grammar = library.LLMatcher.grammar_from_json_schema(schema, _FORM, _EXACT)
+        text, objects = schema if isinstance(schema, str) else json.dumps(schema), list[Any]()
+        json.loads(text, object_hook=objects.append)
+        grammar = library.LLMatcher.grammar_from_json_schema(text, _FORM, _EXACT)
     except (ValueError, RecursionError) as error:
         raise UserError(f"json_schema must be a JSON object: {error}") from None
+    if len(objects) > _MOST_OBJECTS or len(text) > _MOST_CHARACTERS:
+        raise UserError(
+            f"The JSON schema has {len(objects):,} objects and {len(text):,} characters; "
+            f"the limits are {_MOST_OBJECTS:,} and {_MOST_CHARACTERS:,}."
+        )
     limits = library.LLParserLimits(verbose_errors=False)
     guide = Guide(library.LLMatcher(tokens, grammar, log_level=0, limits=limits))
     guide.allowed()

@@ -227,7 +227,7 @@ class Scheduler:
             item.pages,
             targets=targets,
             image=item.image,
-            with_top=bool(item.sampling.top_logprobs),
+            top_count=item.sampling.top_logprobs,
         )
         return span, [(source, item.pages[len(shared)]) for source in partial]
 

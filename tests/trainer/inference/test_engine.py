@@ -1,6 +1,8 @@
 """Decoding through the paged cache, against the plain forward pass."""
 
 import functools
+import json
+import queue
 
 import jax
 import numpy as np
@@ -9,6 +11,7 @@ from meshloop.trainer.core.axes import AXES
 from meshloop.trainer.inference import engine, programs
 from meshloop.trainer.inference.generator import TextGenerator
 from meshloop.trainer.inference.settings import EngineSettings, Sampling
+from meshloop.trainer.serving.worker import Order, Worker
 from support import logits_of, random_decoder
 from text_support import BYTES
 
@@ -190,3 +193,28 @@ def test_input_is_read_only_as_slots_free_up():
     for _ in range(20):
         next(results)
     assert len(taken) <= 20 + 2 * 4
+
+
+def test_a_schema_binds_its_own_row_alone_even_with_guesses():
+    generator, schema = generator_for(speculative_tokens=1), {"enum": [["é", 1], {"a": None}]}
+    rows = [{"prompt": prompt} for prompt in PROMPTS]
+    rows += [
+        {"prompt": "a", "json_schema": json.dumps(s), "max_new_tokens": 20}
+        for s in (schema, {"not": {}})
+    ]
+    *free, bound, refused = generator.run(enumerate(rows))
+    assert_greedy("llama", free)
+    assert json.loads(bound["text"]) in schema["enum"] and bound["finish_reason"] == "stop"
+    assert "schema cannot be followed" in refused["error"]
+
+
+def test_the_servers_worker_outlives_a_failed_step(monkeypatch):
+    monkeypatch.setattr(Engine, "warm_up", lambda self, state: state)
+    worker, replies = Worker(lambda: (0, generator_for()), pytest.fail), queue.Queue()
+    worker.generator.schedulers[0].state = None
+    for prompt in PROMPTS[:2]:
+        worker.submit(Order([worker.generator.prepare(0, {"prompt": prompt})], False, replies.put))
+        [(_, record)] = replies.get(timeout=120)
+        assert ("error" in record) == (prompt is PROMPTS[0])
+    worker.close()
+    assert record == generate(generator_for(), PROMPTS[1:2])[0]
