@@ -110,15 +110,15 @@ def test_an_interrupted_decode_resumes(job, monkeypatch):
     path = write_lines("a.jsonl", [{"prompt": f"prompt {n}"} for n in range(30)])
     experiment = Tiny(decode_files=path, decode_slots=8, mesh=SHARDED)
     meshloop.decode(experiment, "whole", once=True, restore_checkpoint_dir=job)
-    started, start = [], TextGenerator.start
+    started, prepare = [], TextGenerator.prepare
 
     def fail_once(self, number, row):
         started.append(number)
         if len(started) == 20:
             raise KeyboardInterrupt
-        return start(self, number, row)
+        return prepare(self, number, row)
 
-    monkeypatch.setattr(TextGenerator, "start", fail_once)
+    monkeypatch.setattr(TextGenerator, "prepare", fail_once)
     with pytest.raises(KeyboardInterrupt):
         meshloop.decode(experiment, job, once=True)
     assert not records(job, "decoder", 4)
