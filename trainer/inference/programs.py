@@ -30,6 +30,7 @@ class Programs:
 
     def __init__(self, model: Decoder, mesh: Mesh, fuse_layers: bool) -> None:
         self._model, self._mesh = model, mesh
+        self._waits = mesh.size > 1 and not fuse_layers
         self.whole = NamedSharding(mesh, PartitionSpec())
         by_heads = PartitionSpec("tensor") if mesh.shape["tensor"] > 1 else PartitionSpec()
         self._by_heads = pools = NamedSharding(mesh, by_heads)
@@ -47,13 +48,18 @@ class Programs:
         self.grow = jax.jit(self._grow, out_shardings=pools, static_argnums=1)
         self.new_pool = jax.jit(self._new_pool, out_shardings=pools, static_argnums=(0, 1))
         self.new_slots = jax.jit(self._new_slots, out_shardings=self.whole, static_argnums=1)
-        self.convert = jax.jit(self._convert, static_argnums=1)
+        self.convert = self._paced(jax.jit(self._convert, static_argnums=1))
 
     def _compile(
         self, function: Callable[..., Any], outputs: Any, donate: str | None = None
     ) -> Any:
         traced = logical_axes(self._mesh, split_rows=False)(function)
-        return jax.jit(traced, out_shardings=outputs, donate_argnames=donate)
+        return self._paced(jax.jit(traced, out_shardings=outputs, donate_argnames=donate))
+
+    def _paced(self, program: Callable[..., Any]) -> Any:
+        """Simulated devices share a few threads. With many programs queued, those that wait for
+        their turn can take the thread that an earlier one's collective needs, for ever."""
+        return (lambda *inputs: jax.block_until_ready(program(*inputs))) if self._waits else program
 
     def _forward(
         self, params: Tree, pools: list[Pool], tokens: Any, placement: Placement, soft: Any
