@@ -200,6 +200,7 @@ def test_int8_raises_perplexity_through_the_cache_by_under_two_percent(wikitext)
         assert perplexity == pytest.approx(exact, rel=0.02)
 
 
+@pytest.mark.long
 def test_lora_on_gsm8k_lowers_the_loss_that_transformers_computes(data_dir):
     rows = read_lines(f"{data_dir}/gsm8k_test.jsonl")[:12]
     data = [

@@ -12,7 +12,10 @@ def test_quickstart_trains_then_evaluates_and_decodes_with_no_other_flag():
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(("model", "target"), [("lm.CharGPT", 1.92), ("lm.CharSpeedrun", 1.88)])
+@pytest.mark.parametrize(
+    ("model", "target"),
+    [pytest.param("lm.CharGPT", 1.92, marks=pytest.mark.long), ("lm.CharSpeedrun", 1.88)],
+)
 def test_a_character_model_reaches_nanogpts_loss(data_dir, model, target):
     files = [
         f"--fdl.{knob}_files={data_dir}/shakespeare_{name}.txt"
