@@ -59,16 +59,21 @@ class Bench:
         return run
 
     def compare(
-        self, title: str, ours: Settings, *peers: Settings, flops_per_token: float = 0
+        self,
+        title: str,
+        ours: Settings,
+        *peers: Settings,
+        flops_per_token: float = 0,
+        warm: bool = True,
     ) -> None:
-        """A first round warms meshloop's compile cache, and finds each peer's best setting."""
+        """A first round finds each peer's best setting and, if asked, warms the compile cache."""
         print(f"\n{title}", flush=True)
         mine = {
             f"{name}, {jax_version(python)}": functools.partial(self._in, python, run)
             for python in self.pythons
             for name, run in ours.items()
         }
-        for run in mine.values():
+        for run in mine.values() if warm else ():
             run()
         best, results = {}, {name: list[Run]() for name in mine}
         for settings in peers:

@@ -88,7 +88,11 @@ def train(bench: Bench, size: str) -> None:
                 {f"{name} {d}": functools.partial(peer, dtype=d) for d in bench.peer_dtypes}
             )
     bench.compare(
-        f"Training, {size}: {shape}", ours, *peers, flops_per_token=flops_per_token(shape)
+        f"Training, {size}: {shape}",
+        ours,
+        *peers,
+        flops_per_token=flops_per_token(shape),
+        warm=size == "small",
     )
 
 
@@ -130,5 +134,9 @@ def lora(bench: Bench) -> None:
     choices = [{"batch_size": 3, "steps": steps}, {"batch_size": 6, "steps": -(-steps // 2)}]
     peer = transformers_settings(bench, "lora", choices, **fixed)
     bench.compare(
-        f"LoRA on SmolLM2-135M, {steps} steps", {"meshloop": ours}, peer, flops_per_token=4 * 135e6
+        f"LoRA on SmolLM2-135M, {steps} steps",
+        {"meshloop": ours},
+        peer,
+        flops_per_token=4 * 135e6,
+        warm=False,
     )

@@ -236,7 +236,7 @@ def test_a_follower_with_a_key_swaps_weights_compiles_nothing_and_drains(monkeyp
         assert create(**call, n=3).system_fingerprint == "step-1"
         run("--model=Tiny", "--fdl.num_train_steps=2")
         server.wait_for("meshloop_checkpoint_step", lambda step: step == 2)
-        [expected] = meshloop.Predictor(Tiny).generate(
+        [expected] = meshloop.Predictor(Tiny, decode_context=2048).generate(
             [call["prompt"]], temperature=0, max_new_tokens=16, logprobs=True
         )
         assert create(**call).choices[0].logprobs.token_logprobs == pytest.approx(
