@@ -135,7 +135,7 @@ def execute(*command: Any) -> Run:
         out.seek(0)
         err.seek(0)
         if status:
-            sys.exit(f"{command} failed:\n{err.read()}")
+            sys.exit(f"{command} failed:\n{err.read()[-3000:]}")
         return Run(seconds, usage.ru_maxrss * 1024, out.read())
 
 

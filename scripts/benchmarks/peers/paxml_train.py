@@ -49,4 +49,4 @@ with tempfile.TemporaryDirectory() as folder:
     main.logging.set_verbosity(main.logging.INFO)
     main.logging.get_absl_logger().addHandler(Rates())
     main.main(sys.argv[:1])
-report(max(rates[1:]) * args.batch_size * args.seq_len)
+report(max(rates) * args.batch_size * args.seq_len)
