@@ -1,6 +1,7 @@
 """Paxml's own trainer on synthetic data: GPT-2 blocks, unrolled, with Adam."""
 
 import logging
+import statistics
 import sys
 import tempfile
 
@@ -28,7 +29,9 @@ class Peer(model_params.TransformerLmSpmdAdafactor, lm_cloud.SyntheticDataset):
     def task(self) -> object:
         task = super().task()
         model_params.set_default_adam(task, 1e-3, 0.1)
-        task.train.num_train_steps = args.warmup + args.steps + 1
+        task.train.num_train_steps = max(
+            args.warmup + args.steps + 1, 13
+        )  # Early steps log no rate.
         task.train.variable_norm_summary = False
         return task
 
@@ -49,4 +52,4 @@ with tempfile.TemporaryDirectory() as folder:
     main.logging.set_verbosity(main.logging.INFO)
     main.logging.get_absl_logger().addHandler(Rates())
     main.main(sys.argv[:1])
-report(max(rates) * args.batch_size * args.seq_len)
+report(statistics.median(rates) * args.batch_size * args.seq_len)
