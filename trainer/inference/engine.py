@@ -93,7 +93,7 @@ class Engine:
         # Rows come in a few sizes, which bounds the number of compiled programs.
         on_cpu = hardware.on_cpu()
         self._chunk = 16 if on_cpu else 128
-        self._prefill_sizes = (1, 2, 4, 8, 16) if on_cpu else (1, 4, 16)
+        self._prefill_sizes = (1, 2, 4, 8, 16, 32) if on_cpu else (1, 4, 16)
         self._pages_in_block = max(1, min(64 if on_cpu else 512, self.context) // self.page_size)
         self._blocks = -(-self.context // (self._pages_in_block * self.page_size))
         most = self.num_slots * (1 + settings.speculative_tokens)

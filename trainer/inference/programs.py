@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..core import hardware, trees
+from ..core import compiler, hardware, trees
 from ..core.axes import logical_axes
 from ..core.contracts import Tree
 from ..layers.paged_cache import PagedCache, Placement, Store
@@ -35,12 +35,15 @@ class Programs:
         by_heads = PartitionSpec("tensor") if mesh.shape["tensor"] > 1 else PartitionSpec()
         self._by_heads = pools = NamedSharding(mesh, by_heads)
         self._embed = self._compile(self._embed_tokens, self.whole)
-        self._layer = self._compile(self._run_layer, (self.whole, pools), "pool")
+        # JAX takes settings only for a whole program, which a fused layer is not.
+        options = compiler.options(fuse_sums=True)
+        own_options = None if fuse_layers else options
+        self._layer = self._compile(self._run_layer, (self.whole, pools), "pool", own_options)
         self.forward: Any = self._forward
         if fuse_layers:
-            self.forward = self._compile(self._forward, (self.whole, pools), "pools")
+            self.forward = self._compile(self._forward, (self.whole, pools), "pools", options)
         self.embed_images = self._compile(self._embed_images, self.whole)
-        self.logits = self._compile(self._last_logits, self.whole)
+        self.logits = self._compile(self._last_logits, self.whole, options=options)
         self.score = self._compile(self._score, self.whole)
         self.sample = self._compile(self._sample, self.whole, "slots")
         self.insert = self._compile(self._insert, self.whole, "slots")
@@ -51,10 +54,16 @@ class Programs:
         self.convert = self._paced(jax.jit(self._convert, static_argnums=1))
 
     def _compile(
-        self, function: Callable[..., Any], outputs: Any, donate: str | None = None
+        self,
+        function: Callable[..., Any],
+        outputs: Any,
+        donate: str | None = None,
+        options: Any = None,
     ) -> Any:
         traced = logical_axes(self._mesh, split_rows=False)(function)
-        return self._paced(jax.jit(traced, out_shardings=outputs, donate_argnames=donate))
+        return self._paced(
+            jax.jit(traced, out_shardings=outputs, donate_argnames=donate, compiler_options=options)
+        )
 
     def _paced(self, program: Callable[..., Any]) -> Any:
         """Simulated devices share a few threads. With many programs queued, those that wait for
@@ -76,9 +85,8 @@ class Programs:
     ) -> Any:
         last = self._model.config.architecture.context - 1
         positions = jnp.minimum(placement.starts[:, None] + jnp.arange(tokens.shape[1]), last)
-        return *self._model.apply(
-            {"params": params}, tokens, positions, soft, method="embed_tokens"
-        ), placement
+        inputs = tokens, positions, soft
+        return *self._model.apply({"params": params}, *inputs, method="embed_tokens"), placement
 
     def _embed_images(self, params: Tree, images: jax.Array) -> Any:
         return self._model.apply({"params": params}, images, method="embed_images")

@@ -1,5 +1,6 @@
 """One layer's keys and values in pages, and attention that reads them."""
 
+import functools
 from typing import Any, Self
 
 import jax
@@ -11,6 +12,8 @@ from .products import product
 from .quantized import quantize, scale_for
 
 _CPU_ROWS_TOGETHER = 4
+_CPU_ROWS_TOGETHER_IN_PLACE = 16
+_LARGEST_PAGE_READ_IN_PLACE = 16
 
 
 class Placement(struct.PyTreeNode):
@@ -66,20 +69,17 @@ class Store(struct.PyTreeNode):
         return self.replace(data=put(self.data, _to_bits(x.astype(dtype))))
 
     def read(self, pages: jax.Array) -> jax.Array:
-        """[heads, rows, tokens, head_dim] from `pages`, [rows, pages]."""
+        """[heads, pages.size, page_size, head_dim]."""
 
         @jax.vmap
         def take(pool: jax.Array) -> jax.Array:
-            found = pool.at[pages].get(mode="promise_in_bounds")
-            return _from_bits(found.reshape(len(pages), -1, pool.shape[-1]))
+            return _from_bits(pool.at[pages.ravel()].get(mode="promise_in_bounds"))
 
         if self.token_scales is not None:
             return take(self.data) * take(self.token_scales).astype(jnp.float32)
-        return (
-            take(self.data)
-            if self.channel_scales is None
-            else take(self.data) * self.channel_scales
-        )
+        if self.channel_scales is not None:
+            return take(self.data) * self.channel_scales
+        return take(self.data)
 
 
 class PagedCache(struct.PyTreeNode):
@@ -99,34 +99,33 @@ class PagedCache(struct.PyTreeNode):
         """Stores the new keys and values first, so several rows may continue one sequence."""
         rows, length, heads, head_dim = query.shape
         kv_heads, num_pages, page_size, _ = self.keys.data.shape
-        starts, lengths, table = (
-            self.placement.starts,
-            self.placement.lengths,
-            self.placement.page_table,
-        )
-        positions = starts[:, None] + jnp.arange(length)
+        place, table = self.placement, self.placement.page_table
+        positions = place.starts[:, None] + jnp.arange(length)
         pages = jnp.take_along_axis(table.reshape(rows, -1), positions // page_size, axis=1)
-        pages = jnp.where(jnp.arange(length) < lengths[:, None], pages, num_pages)
+        pages = jnp.where(jnp.arange(length) < place.lengths[:, None], pages, num_pages)
+        # Past its end a page holds what others left, and even a weight of zero spreads a NaN. Keys
+        # can be masked, so they carry a value's NaN for it.
+        finite = jnp.isfinite(value)
+        key, value = jnp.where(finite, key, jnp.nan), jnp.where(finite, value, 0)
         keys = self.keys.write(pages, positions % page_size, key.transpose(2, 0, 1, 3))
         values = self.values.write(pages, positions % page_size, value.transpose(2, 0, 1, 3))
 
         # On the CPU a few rows go together, so that short sequences do not wait for long ones.
-        together = rows
-        if hardware.on_cpu():
-            together = max(n for n in range(1, _CPU_ROWS_TOGETHER + 1) if rows % n == 0)
+        in_place = hardware.on_cpu() and length == 1 and page_size <= _LARGEST_PAGE_READ_IN_PLACE
+        most = _CPU_ROWS_TOGETHER_IN_PLACE if in_place else _CPU_ROWS_TOGETHER
+        together = (
+            max(n for n in range(1, most + 1) if rows % n == 0) if hardware.on_cpu() else rows
+        )
+        # The heads that share a key-value head count as further queries.
         group = heads // kv_heads
         query = (query * head_dim**-0.5).reshape(-1, together, length, kv_heads, group, head_dim)
-        query = query.transpose(0, 3, 1, 2, 4, 5).reshape(
-            -1, kv_heads, together, length * group, head_dim
-        )
-        per_row = (jnp.repeat(positions, group, axis=1), starts + lengths, table)
+        query = query.transpose(0, 3, 1, 2, 4, 5)
+        queries = query.reshape(-1, kv_heads, together, 1, length * group, head_dim)
+        per_row = (jnp.repeat(positions, group, axis=1), place.starts + place.lengths, table)
         per_row = jax.tree.map(lambda x: x.reshape(-1, together, *x.shape[1:]), per_row)
-        mixed = jax.lax.map(
-            lambda part: _attend(keys, values, window, dtype, prefix, *part), (query, *per_row)
-        )
-        mixed = mixed.reshape(-1, kv_heads, together, length, group, head_dim).transpose(
-            0, 2, 3, 1, 4, 5
-        )
+        attend = functools.partial(_attend, keys, values, window, dtype, prefix, in_place)
+        mixed = jax.lax.map(lambda part: attend(*part), (queries, *per_row))
+        mixed = mixed.reshape(query.shape).transpose(0, 2, 3, 1, 4, 5)
         return mixed.reshape(rows, length, heads, head_dim), self.replace(keys=keys, values=values)
 
 
@@ -136,44 +135,65 @@ def _attend(
     window: int | None,
     dtype: str,
     prefix: Any,
+    in_place: bool,
     query: jax.Array,
     positions: jax.Array,
     ends: jax.Array,
     table: jax.Array,
 ) -> jax.Array:
-    """A running softmax over blocks of pages, only as far as the longest of these sequences."""
+    """A running softmax over blocks of pages, only as far as the longest of these sequences.
+
+    Matrix products need the pages copied out of the pool, which for one token a row costs more
+    than the arithmetic. XLA on the CPU reads them `in_place` if nothing gathered is used twice.
+    Each query then takes each page of a block for itself, in a lane with its own softmax.
+    """
+    heads, rows, _, queries, head_dim = query.shape
     block = table.shape[2] * keys.data.shape[2]
+    lanes, together = (table.shape[2], 1) if in_place else (1, queries)
+    shape = (heads, rows, lanes, queries)
+
+    def flat(x: jax.Array) -> jax.Array:
+        """XLA shares a loop among threads by its first axis, so that one is long."""
+        return jnp.broadcast_to(x, (*shape, x.shape[-1])).reshape(-1, together, x.shape[-1])
 
     def add(carry: tuple[jax.Array, ...], key: Any, value: Any, visible: Any) -> Any:
         best, total, mixed = carry
-        scores = jnp.where(visible, product("hrkd,hrqd->hrqk", key, query, dtype), -1e30)
+        if in_place:
+            scores = (flat(query) * key).sum(-1)[:, None]
+        else:
+            scores = product("bkd,bqd->bqk", key, flat(query), dtype)
+        scores = jnp.where(flat(visible), scores, -1e30)
         new_best = jnp.maximum(best, scores.max(-1, keepdims=True))
         weights, fade = jnp.exp(scores - new_best), jnp.exp(best - new_best)
-        mixed = mixed * fade + product("hrqk,hrkd->hrqd", weights, value, dtype)
-        return new_best, total * fade + weights.sum(-1, keepdims=True), mixed
+        if in_place:
+            added = (weights.mT * value).sum(1, keepdims=True)
+        else:
+            added = product("bqk,bkd->bqd", weights, value, dtype)
+        return new_best, total * fade + weights.sum(-1, keepdims=True), mixed * fade + added
 
     def add_block(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        key_positions = index * block + jnp.arange(block)
-        visible = key_positions <= positions[..., None]
-        if window:
-            visible &= key_positions > positions[..., None] - window
-        # Past its end a page holds what others left, and even a weight of zero spreads a NaN.
-        own = jnp.where((key_positions < ends[:, None])[..., None], values.read(table[:, index]), 0)
-        return add(carry, keys.read(table[:, index]), own, visible)
+        key_positions = index * block + jnp.arange(block).reshape(lanes, 1, -1)
+        distance = positions[:, None, :, None] - key_positions
+        pages = jnp.repeat(table[:, index], queries // together, axis=1)
+        key, value = (x.read(pages).reshape(-1, block // lanes, head_dim) for x in (keys, values))
+        return add(
+            carry, key, value, (distance >= 0) & (distance < window) if window else distance >= 0
+        )
 
     first: Any = 0
     if window:
-        first = (
-            jnp.maximum(jnp.where(ends > 0, positions[:, 0], ends.max()).min() - window + 1, 0)
-            // block
-        )
-    column = jnp.zeros((*query.shape[:-1], 1))
-    initial = (column - 1e30, column, jnp.zeros(query.shape))
+        earliest = jnp.where(ends > 0, positions[:, 0], ends.max()).min()
+        first = jnp.maximum(earliest - window + 1, 0) // block
+    column = flat(jnp.zeros(1))
+    carry = (column - 1e30, column, flat(jnp.zeros(head_dim)))
     if prefix:  # It is the same for every sequence, so it takes no pages.
-        key, value = (jnp.repeat(x.swapaxes(0, 1)[:, None], len(ends), axis=1) for x in prefix)
-        initial = add(initial, key, value, True)
-    _, total, mixed = jax.lax.fori_loop(first, -(-ends.max() // block), add_block, initial)
-    return mixed / jnp.maximum(total, 1e-30)
+        key, value = (jnp.repeat(x.swapaxes(0, 1), len(column) // heads, axis=0) for x in prefix)
+        carry = add(carry, key, value, jnp.arange(lanes)[:, None, None] == 0)
+    carry = jax.lax.fori_loop(first, -(-ends.max() // block), add_block, carry)
+    best, total, mixed = (x.reshape(*shape, -1) for x in carry)
+    share = jnp.exp(best - best.max(2, keepdims=True))
+    # XLA's own sum over the lanes would not use vector instructions.
+    return sum(jnp.unstack(mixed * share, axis=2)) / jnp.maximum((total * share).sum(2), 1e-30)
 
 
 # XLA on the CPU would widen a whole bfloat16 pool to update it, so its bits are stored instead.

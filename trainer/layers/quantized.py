@@ -11,6 +11,7 @@ from .products import product
 
 _LEVELS = 127
 _MOST_ROWS_FOR_INTEGER_PRODUCT = 32
+_MOST_ROWS_FOR_READING_IN_PLACE = 8
 
 
 def scale_for(largest: jax.Array) -> jax.Array:
@@ -41,13 +42,29 @@ class Int8Matrix(struct.PyTreeNode):
         return self.values.shape
 
     def multiply(self, rows: jax.Array, dtype: str) -> jax.Array:
+        """With few rows on the CPU, widening the matrix would cost more than the product. The
+        activations become integers instead, of about 15 bits: 8 are too coarse."""
         if not hardware.on_cpu() or len(rows) > _MOST_ROWS_FOR_INTEGER_PRODUCT:
             return product("ni,oi->no", rows, self.values.astype(dtype), dtype) * self.scale
-        # With few rows, widening the matrix would cost more than the product. Each activation
-        # goes in as two int8 rows, a value and its remainder: one row alone is too coarse.
-        step = scale_for(jnp.abs(rows).max(-1, keepdims=True))
-        fine_step = step / (2 * _LEVELS)
-        coarse = quantize(rows, step)
-        both = jnp.concatenate([coarse, quantize(rows - coarse * step, fine_step)])
-        sums = jnp.einsum("ni,oi->no", both, self.values, preferred_element_type=jnp.int32)
-        return (sums[: len(rows)] * step + sums[len(rows) :] * fine_step) * self.scale
+        multiply = _read_in_place if len(rows) <= _MOST_ROWS_FOR_READING_IN_PLACE else _repacked
+        return multiply(rows, self.values) * self.scale
+
+
+def _read_in_place(rows: jax.Array, matrix: jax.Array) -> jax.Array:
+    """A plain loop over int16 activations. The barriers keep all else out of that loop."""
+    size = jnp.abs(rows)
+    fits_the_sum = size.sum(-1, keepdims=True) * (_LEVELS / 2**30)
+    step = jnp.maximum(size.max(-1, keepdims=True) / (2**15 - 1), fits_the_sum) + 1e-30
+    narrow = jax.lax.optimization_barrier(jnp.round(rows / step).astype(jnp.int16))
+    sums = (matrix[:, None].astype(jnp.int32) * narrow.astype(jnp.int32)).sum(-1)
+    return jax.lax.optimization_barrier(sums).T * step
+
+
+def _repacked(rows: jax.Array, matrix: jax.Array) -> jax.Array:
+    """XLA's int8 product, which copies the matrix first. A row is a value and its remainder."""
+    step = scale_for(jnp.abs(rows).max(-1, keepdims=True))
+    fine_step = step / (2 * _LEVELS)
+    coarse = quantize(rows, step)
+    both = jnp.concatenate([coarse, quantize(rows - coarse * step, fine_step)])
+    sums = jnp.einsum("ni,oi->no", both, matrix, preferred_element_type=jnp.int32)
+    return sums[: len(rows)] * step + sums[len(rows) :] * fine_step
