@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from ..core import compiler
 from ..core.axes import logical_axes
 from ..core.contracts import Batch, Tree
 from .base import Backend, shardings_of
@@ -37,8 +38,12 @@ class SpmdBackend(Backend):
         return jax.tree.map(assemble, batch)
 
     def compile_update(self, step: Callable[..., Any], state: Tree) -> Callable[..., Any]:
-        outputs = (shardings_of(state), self.replicated)
-        return jax.jit(logical_axes(self.mesh)(step), out_shardings=outputs, donate_argnums=0)
+        return jax.jit(
+            logical_axes(self.mesh)(step),
+            out_shardings=(shardings_of(state), self.replicated),
+            donate_argnums=0,
+            compiler_options=compiler.options(),
+        )
 
     def compile(self, step: Callable[..., Any]) -> Callable[..., Any]:
         return jax.jit(logical_axes(self.mesh)(step), out_shardings=self.replicated)

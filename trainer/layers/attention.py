@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from ..core import hardware
 from ..core.axes import constrain
 from .products import product
 
+KEPT = "attention"
+"""Names the arrays that the backward pass should not have to compute again."""
 _QUERY_BLOCK = 128
 _MOST_BLOCKS = 8
 _LONGEST_ROW_WITH_KEPT_WEIGHTS = 1024
@@ -72,15 +75,16 @@ def blockwise_attention(
     query = (query * head_dim**-0.5).reshape(batch, length, kv_heads, -1, head_dim)
     query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
     block = -(-length // (_MOST_BLOCKS * _QUERY_BLOCK)) * _QUERY_BLOCK
-    outputs = []
+    is_short = length <= _LONGEST_ROW_WITH_KEPT_WEIGHTS
+    name, outputs = KEPT if is_short else "recomputed", []
     for start in range(0, length, block):
         stop = min(start + block, length)
         seen = slice(max(0, start - window + 1) if window else 0, stop if sight.causal else length)
-        mix = functools.partial(_mix, key[:, :, seen], value[:, :, seen], seen, sight, dtype)
+        mix = functools.partial(_mix, key[:, :, seen], value[:, :, seen], seen, sight, dtype, name)
         inputs = query[:, :, start:stop], jnp.arange(start, stop)
-        is_short = length <= _LONGEST_ROW_WITH_KEPT_WEIGHTS
         outputs.append(mix(*inputs) if is_short else _in_pieces(mix, *inputs))
-    return jnp.concatenate(outputs, axis=2).swapaxes(1, 2).reshape(batch, length, heads, head_dim)
+    mixed = jnp.concatenate(outputs, axis=2).swapaxes(1, 2).reshape(batch, length, heads, head_dim)
+    return checkpoint_name(mixed, KEPT)
 
 
 def _mix(
@@ -89,10 +93,12 @@ def _mix(
     seen: slice,
     sight: Sight,
     dtype: str,
+    name: str,
     query: jax.Array,
     positions: jax.Array,
 ) -> jax.Array:
-    """`query` and the result are [batch, kv_heads, positions, group, head_dim]."""
+    """`query` and the result are [batch, kv_heads, positions, group, head_dim]. `name` is what a
+    policy of `remat` calls the weights."""
     batch, kv_heads, _, group, head_dim = query.shape
     segment_ids, window, causal, prefix = sight
     distance = positions[:, None] - jnp.arange(seen.start, seen.stop)
@@ -111,7 +117,7 @@ def _mix(
     # A sequence axis that does not divide the heads splits these queries instead.
     queries = constrain(queries, "batch", "whole_length_heads", "length", None)
     scores = product("bhqd,bhkd->bhqk", queries, keys, dtype)
-    weights = _softmax(jnp.where(visible, scores, -1e30))
+    weights = _softmax(name, jnp.where(visible, scores, -1e30))
     return product("bhqk,bhkd->bhqd", weights, values, dtype).reshape(query.shape)
 
 
@@ -127,13 +133,13 @@ def _in_pieces(mix: Callable[..., jax.Array], query: jax.Array, positions: jax.A
     return jnp.moveaxis(mixed, 0, 2).reshape(query.shape)[:, :, :count]
 
 
-@jax.custom_vjp
-def _softmax(scores: jax.Array) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _softmax(name: str, scores: jax.Array) -> jax.Array:
     """Keeps only its result for the backward pass; JAX's own keeps its parts as well."""
     return jax.nn.softmax(scores)
 
 
 _softmax.defvjp(
-    lambda scores: (jax.nn.softmax(scores),) * 2,
-    lambda p, gradient: (p * (gradient - (p * gradient).sum(-1, keepdims=True)),),
+    lambda name, scores: (checkpoint_name(jax.nn.softmax(scores), name),) * 2,
+    lambda name, p, gradient: (p * (gradient - (p * gradient).sum(-1, keepdims=True)),),
 )

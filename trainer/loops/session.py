@@ -82,9 +82,16 @@ class Session:
         """The weights as abstract arrays with shardings."""
         return self.backend.lay_out(jax.eval_shape(self._init_params, np.uint32(0)))
 
-    def fresh_params(self, given: dict[str, Any], seed: Any) -> Tree:
-        """Under `jit`: initial weights, of which those `given` by name are never computed."""
-        return trees.fill(nn.unbox(self._init_params(seed)), given)
+    def complete(self, given: dict[str, Any]) -> Tree:
+        """All the weights: those `given` by name, and fresh ones for the rest."""
+        missing = {n: x for n, x in trees.flatten(self.layout).items() if n not in given}
+
+        def draw(_: None, seed: Any) -> dict[str, Any]:
+            fresh = trees.flatten(nn.unbox(self._init_params(seed)))
+            return {name: fresh[name] for name in missing}
+
+        drawn = self.backend.create(draw, missing, None, self.experiment.seed) if missing else {}
+        return trees.fill(self.layout, given | drawn)
 
     def feed(self, dataset: Dataset, start: int = 0) -> tuple[Generator[Fed, None, None], int]:
         """The dataset's batches on the devices, and the number of microbatches in each."""
@@ -103,12 +110,7 @@ class Session:
         if checkpoint is None:
             assert self.task.pretrained
             loaded = self.task.pretrained.load(trees.with_float_dtype(wanted, dtype))
-            params = trees.fill(self.layout, loaded)
-            if len(loaded) < len(wanted):
-                params = self.backend.create(
-                    self.fresh_params, self.layout, loaded, self.experiment.seed
-                )
-            return Weights(*self.identify(None), params, key)
+            return Weights(*self.identify(None), self.complete(loaded), key)
         refuse_unused(checkpoint, wanted)
         names = {name: stored_name(checkpoint, name, self.experiment.use_ema) for name in wanted}
         stored_key = jax.ShapeDtypeStruct(key.shape, key.dtype, sharding=self.backend.replicated)

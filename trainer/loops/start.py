@@ -178,7 +178,7 @@ def _warm_weights(session: Session, source: Checkpoint) -> dict[str, Any]:
 
 
 def _fresh_state(session: Session, layout: TrainState, given: dict[str, Any]) -> TrainState:
-    def make(given: dict[str, Any], seed: Any) -> TrainState:
-        return session.task.init_state(session.fresh_params(given, seed), seed)
-
-    return session.backend.create(make, layout, given, session.experiment.seed)
+    """The weights come first, so that the optimizer takes the room that drawing them needed."""
+    backend, seed = session.backend, session.experiment.seed
+    params = session.complete(given)
+    return backend.create(session.task.init_state, layout, params, seed)

@@ -8,7 +8,7 @@ import jax
 
 from ..core.axes import constrain
 from ..core.contracts import Tree
-from ..layers.attention import Sight, attend
+from ..layers.attention import KEPT, Sight, attend
 from ..layers.dropout import dropout, fold
 from ..layers.linear import Linear, weight
 from ..layers.norm import Norm
@@ -17,9 +17,13 @@ from .activations import activate
 from .config import Architecture, DecoderConfig
 from .mixture import Mixture
 
+_policies = jax.checkpoint_policies
 _REMAT_POLICIES = {
-    "dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-    "full": jax.checkpoint_policies.nothing_saveable,
+    "elementwise": _policies.save_from_both_policies(
+        _policies.dots_with_no_batch_dims_saveable, _policies.save_only_these_names(KEPT)
+    ),
+    "dots": _policies.dots_with_no_batch_dims_saveable,
+    "full": _policies.nothing_saveable,
 }
 
 

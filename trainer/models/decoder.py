@@ -1,5 +1,6 @@
 """The decoder-only language model: one forward pass for training, scoring and decoding."""
 
+import dataclasses
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from .config import DecoderConfig
 from .mixture import ROUTER_METRICS, router_metrics
 
 _MOST_UNROLLED_LAYERS = 16
+_LARGE_ON_A_CPU = 2**22  # Tokens x width x layers, of which a step keeps some 160 bytes each.
 
 
 class Soft(NamedTuple):
@@ -61,9 +63,8 @@ class Decoder(nn.Module):
         The engine runs the same three stages, `embed_tokens`, `apply_block` and `normalize`, and
         hands each block its cache.
         """
-        return self._run(tokens, positions, Layout(segment_ids=segment_ids), row_keys, soft)[
-            "hidden"
-        ]
+        layout = Layout(segment_ids=segment_ids)
+        return self._run(tokens, positions, layout, row_keys, soft)["hidden"]
 
     def _run(
         self,
@@ -73,7 +74,8 @@ class Decoder(nn.Module):
         row_keys: jax.Array | None,
         soft: Soft | None,
     ) -> Batch:
-        config, layers, stages = self.config, self._layer_params(), axes.open_axes().get("stage")
+        config, layers = self._config_for(tokens.size), self._layer_params()
+        stages = axes.open_axes().get("stage")
         if positions is None:  # A pipeline splits by rows all that the blocks get.
             positions = jnp.tile(jnp.arange(tokens.shape[1]), (len(tokens) if stages else 1, 1))
         x, layout = self.embed_tokens(tokens, positions, soft)
@@ -93,9 +95,8 @@ class Decoder(nn.Module):
             return {"hidden": x, "routing": flow["routing"] + routing / len(layers)}
 
         def scan(stacked: Tree, flow: Batch, context: Any) -> Batch:
-            return jax.lax.scan(lambda f, layer: (run_one(layer, f, context), None), flow, stacked)[
-                0
-            ]
+            flow, _ = jax.lax.scan(lambda f, one: (run_one(one, f, context), None), flow, stacked)
+            return flow
 
         if (stages or self._scans()) and not self.is_mutable_collection("intermediates"):
             # Stacking here, not in the stored weights, gives every way the same checkpoint.
@@ -210,6 +211,16 @@ class Decoder(nn.Module):
             for index, name in enumerate(names):
                 self.put_variable("params", name, jax.tree.map(itemgetter(index), stacked))
         return [nn.unbox(self.get_variable("params", name)) for name in names]
+
+    @nn.nowrap
+    def _config_for(self, tokens: int) -> DecoderConfig:
+        """On the CPU, what needs no product or random number is as quickly computed again as
+        fetched. That saves a third of the memory but compiles slower, so small steps do without."""
+        config, shape = self.config, self.config.architecture
+        is_large = tokens * shape.model_dim * shape.num_layers > _LARGE_ON_A_CPU
+        if is_large and hardware.on_cpu() and config.remat == "none" and not config.dropout:
+            return dataclasses.replace(config, remat="elementwise")
+        return config
 
     @nn.nowrap
     def _scans(self) -> bool:
