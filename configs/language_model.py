@@ -13,13 +13,12 @@ from ..trainer.hub import assets
 from ..trainer.inference.settings import EngineSettings, Sampling
 from ..trainer.layers.rope import Rope
 from ..trainer.models import lora
-from ..trainer.models.config import LORA_TARGETS, Architecture, DecoderConfig
+from ..trainer.models.config import LORA_TARGETS, Architecture, DecoderConfig, LoraTarget
 from ..trainer.models.decoder import Decoder
 from ..trainer.tasks.task import Task
 from .recipe import Recipe, as_list
 
 WEIGHTS = Role.WEIGHTS
-LoraTarget = Literal["query", "key", "value", "out", "gate", "up", "down"]
 
 
 class LanguageModel(Recipe, Sampling, EngineSettings):
@@ -43,7 +42,7 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
     balance_loss_weight: NonNegative = 0.01
     lora_rank: Annotated[Natural, WEIGHTS] = 0
     lora_alpha: Annotated[Positive | None, WEIGHTS] = None
-    lora_targets: Annotated[list[LoraTarget], WEIGHTS] = list(LORA_TARGETS)  # type: ignore[arg-type]
+    lora_targets: Annotated[list[LoraTarget], WEIGHTS] = list(LORA_TARGETS)
     prefix_length: Annotated[Natural, WEIGHTS] = 0
 
     def architecture(self) -> fdl.Config:

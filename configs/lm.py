@@ -3,7 +3,7 @@
 import fiddle as fdl
 
 from ..registry import register
-from ..trainer.data.text import RandomTokens
+from ..trainer.data.synthetic import RandomTokens
 from .language_model import FromScratch, LlamaBlocks
 
 
@@ -132,7 +132,9 @@ class GPT2Small(FromScratch):
     batch_size = 512
     num_train_steps = 20_000
     learning_rate = 6e-4
+    schedule = "wsd"
     warmup_steps = 700
+    final_lr_fraction = 0.0
     beta2 = 0.95
 
 
@@ -156,7 +158,9 @@ class Llama1B(LlamaBlocks):
     batch_size = 512
     num_train_steps = 25_000
     learning_rate = 4e-4
+    schedule = "wsd"
     warmup_steps = 1000
+    final_lr_fraction = 0.0
     beta2 = 0.95
 
 

@@ -8,7 +8,8 @@ from ..registry import register
 from ..trainer.core import hardware
 from ..trainer.core.knobs import Files, Role
 from ..trainer.core.values import Count, Natural
-from ..trainer.data.images import CaptionPrompts, Captions, Images
+from ..trainer.data.captions import CaptionPrompts, Captions
+from ..trainer.data.images import Images
 from ..trainer.models.vision import Captioner, Classifier, make_encoder
 from ..trainer.tasks.task import Task
 from .language_model import WEIGHTS, LlamaBlocks

@@ -71,7 +71,7 @@ def serve(
             watcher.start()
             stack.callback(watcher.join)
         stack.callback(closing.set)
-        del weights  # They go when a later checkpoint takes their place.
+        del weights  # The engines have all that they need of them.
         listener.listen(2048)
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         console.say(f"Serving {names[0]}, step {engines.step}, at http://{address}/v1")
@@ -116,6 +116,7 @@ def _follow(
                 with shelf.held():
                     weights = session.weights(shelf.open(newest.step))
                 engines.swap(functools.partial(_generator, session, weights))
+                del weights
                 console.say(f"Serving step {newest.step} from the next request on.")
         except (Damaged, UserError, OSError, ValueError) as error:
             if str(error) != complaint:

@@ -160,10 +160,8 @@ def test_lambada_rows(data_dir):
     pretrained("eval", GPT2, "job", eval_files=write_lines("a.jsonl", rows))
     model = reference(GPT2)
     for text, row, ours in zip(texts, rows, records("job", "eval", 0), strict=True):
-        ids, first = (
-            tokenizer_of(GPT2)(text).input_ids,
-            len(tokenizer_of(GPT2)(row["prompt"]).input_ids),
-        )
+        ids = tokenizer_of(GPT2)(text).input_ids
+        first = len(tokenizer_of(GPT2)(row["prompt"]).input_ids)
         assert ours["loss"] * ours["weight"] == pytest.approx(
             their_loss_sum(model, ids, first), abs=1e-3
         )
@@ -238,11 +236,9 @@ def test_lora_on_gsm8k_lowers_the_loss_that_transformers_computes(data_dir):
             )
         return total / count
 
-    [tuned], before, after = (
-        losses("runs/hf.Finetune", "eval_test_validation"),
-        their_loss(SMOLLM),
-        their_loss("tuned"),
-    )
+    [tuned] = losses("runs/hf.Finetune", "eval_test_validation")
+    before = their_loss(SMOLLM)
+    after = their_loss("tuned")
     print("before", before, "after", tuned, "Transformers", after)
     assert tuned == pytest.approx(after, rel=1e-4)
     assert tuned < before - 0.05

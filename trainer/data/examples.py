@@ -39,10 +39,8 @@ def example_columns(source: Source, keep_others: bool = False) -> Columns:
 def examples_of(row: dict[str, Any], tokenizer: Tokenizer, training: bool) -> list[Example]:
     """A row of choices gives an example for each; for training, only the right one."""
     if row.keys() >= set(_SHAPES[0]):
-        prompt, choices = (
-            text_field(row, "prompt"),
-            values.check("choices", json_field(row, "choices"), list[str]),
-        )
+        prompt = text_field(row, "prompt")
+        choices = values.check("choices", json_field(row, "choices"), list[str])
         read = values.parse if isinstance(row["label"], str) else values.check
         label = read("label", row["label"], values.Natural)
         if label >= len(choices) or not all(choices):

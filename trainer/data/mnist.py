@@ -79,10 +79,8 @@ def _read(source: str, part: str) -> Digits:
         except (OSError, EOFError, ValueError) as error:
             raise UserError(f"Cannot read {where}: {error}") from None
 
-    pixels, labels = (
-        numbers(f"{part}-images-idx3-ubyte", 16),
-        numbers(f"{part}-labels-idx1-ubyte", 8),
-    )
+    pixels = numbers(f"{part}-images-idx3-ubyte", 16)
+    labels = numbers(f"{part}-labels-idx1-ubyte", 8)
     if len(pixels) != len(labels) * 28 * 28 or labels.max(initial=0) > 9:
         raise UserError(f"The {part} files in {source} are not MNIST's.")
     return pixels.reshape(-1, 28, 28), labels

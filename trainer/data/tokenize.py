@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import console
+from ..core import console, threads
 from ..core.errors import UserError
 from .examples import Example, Kind, example_columns, examples_of
 from .readers import CHUNK_CHARACTERS
@@ -65,8 +65,7 @@ def write_corpus(
 
         # The tokenizer works on one batch, outside the GIL, while Python stores the one before.
         encoding = (pool.submit(_encode, tokenizer, batch) for batch in _batches(pieces()))
-        for current, _ in itertools.pairwise(itertools.chain(encoding, [None])):
-            assert current
+        for current in threads.one_ahead(encoding):
             batch = current.result()
             for output, data in zip(outputs, builder.add(batch), strict=True):
                 output.write(data)

@@ -9,45 +9,25 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ..backends import processes
-from ..core import hardware
 from ..core.contracts import Tree
 from ..core.errors import UserError
-from ..layers.paged_cache import Placement
 from ..layers.quantized import scale_for
 from ..models.costs import cache_bytes_per_token
 from ..models.decoder import Decoder, Soft
+from .batches import Batcher, Span, padded
+from .capacity import pool_pages
 from .programs import Pool, outer_params, programs_for
 from .sampling import Sampled, Slot, make_slot
 from .settings import EngineSettings, Sampling
 
-_FIRST_CPU_POOL_BYTES = 2**29
-_FIXED_CPU_POOL_BYTES = 2**31
 _CALIBRATION_HEADROOM = 1.25
 _CALIBRATION_WINDOW = 512
+_IDLE = Sampling()
 
 
 class DecodeState(NamedTuple):
     pools: list[Pool]
     slots: Slot
-
-
-class Span(NamedTuple):
-    """Consecutive tokens of one sequence."""
-
-    tokens: Sequence[int]
-    start: int
-    pages: Sequence[int]
-    """The whole sequence's pages, up to the last of these tokens."""
-    slot: int = 0
-    targets: Sequence[int] | None = None
-    """In a prefill, the tokens that follow each of `tokens`, to get their log-probabilities."""
-    image: np.ndarray | None = None
-    """In a prefill, the pixels that the sequence's first `image_tokens` positions stand for."""
-    top_count: int = 0
-    """How many of the likeliest tokens in the place of each target are wanted too."""
-    allowed: np.ndarray | None = None
-    """In `generate`, a bit for each token that may be sampled, the lowest first."""
 
 
 class Engine:
@@ -89,43 +69,23 @@ class Engine:
         plain = dataclasses.replace(config, architecture=architecture, lora_rank=0, remat="none")
         self._programs = programs_for(model.clone(config=plain), mesh)
         self.params = self._convert(model, params)
+        most_generated = self.num_slots * (1 + settings.speculative_tokens)
+        self._batcher = Batcher(self.context, self.page_size, most_generated)
 
-        # Rows come in a few sizes, which bounds the number of compiled programs.
-        on_cpu = hardware.on_cpu()
-        self._chunk = 16 if on_cpu else 128
-        self._prefill_sizes = (1, 2, 4, 8, 16, 32) if on_cpu else (1, 4, 16)
-        self._pages_in_block = max(1, min(64 if on_cpu else 512, self.context) // self.page_size)
-        self._blocks = -(-self.context // (self._pages_in_block * self.page_size))
-        most = self.num_slots * (1 + settings.speculative_tokens)
-        sizes = [1, 4, 8, 16, 24, 32, 48, 64, 96] if on_cpu else [8, 32]
-        self._generate_sizes = [n for n in sizes + [2**k for k in range(7, 17)] if n < most] + [
-            most
-        ]
-
-        self._kv_dtype = (
-            config.dtype if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
-        )
+        self._kv_dtype = _or_the_models(settings.kv_cache_dtype, model)
         self._scales: list[Any] = [(None, None)] * self._shape.num_layers
         if self._kv_dtype == "int8_static":
             self._scales = self._calibrate(calibration_tokens)
-        self.num_pages = self._pool_limit()
-        if fixed_pool and on_cpu and not settings.num_pages:
-            modest = max(
-                _FIXED_CPU_POOL_BYTES // self.page_bytes, -(-self.context // self.page_size)
-            )
-            self.num_pages = min(self.num_pages, modest)
-        self.first_pages = self.num_pages
-        if (
-            on_cpu and not fixed_pool
-        ):  # Clearing gigabytes takes seconds, so it grows as it is used.
-            self.first_pages = min(self.num_pages, -(-_FIRST_CPU_POOL_BYTES // self.page_bytes))
+        self.first_pages, self.num_pages = pool_pages(
+            settings, self.context, self.page_bytes, mesh, fixed_pool
+        )
 
     @property
     def page_bytes(self) -> int:
         return self.page_size * cache_bytes_per_token(self._shape, self._kv_dtype)
 
     def init_decode_state(self) -> DecodeState:
-        slots = self._programs.new_slots(self._slot(Sampling(), (0, 0), (), 0), self.num_slots)
+        slots = self._programs.new_slots(self._slot(_IDLE, (0, 0), (), 0), self.num_slots)
         return DecodeState(self._new_pools(self.first_pages, self._kv_dtype), slots)
 
     def prefill(
@@ -133,11 +93,6 @@ class Engine:
     ) -> tuple[DecodeState, list[list[Sampled]]]:
         """Fills the spans' pages, in order, so a span may read pages that an earlier one fills.
         Returns each of a span's `targets` as if it had been sampled."""
-        chunks = [
-            (index, _part_of(span, slice(at, at + self._chunk)))
-            for index, span in enumerate(spans)
-            for at in range(0, len(span.tokens), self._chunk)
-        ]
         outer = outer_params(self.params)
         images = {
             index: np.asarray(self._programs.embed_images(outer, span.image[None]))[0]
@@ -146,25 +101,19 @@ class Engine:
         }
         pools = self._with_room(state.pools, spans)
         scored: list[list[Sampled]] = [[] for _ in spans]
-        at = 0
-        while at < len(chunks):
-            size = self._prefill_size(len(chunks) - at)
-            owners, rows = zip(*chunks[at : at + size], strict=True)
-            soft = (
-                self._soft([images.get(owner) for owner in owners], rows, size) if images else None
-            )
-            x, pools = self._programs.forward(
-                self.params, pools, *self._batch(rows, size, self._chunk), soft
-            )
+        chunk = self._batcher.chunk
+        for size, owners, rows in self._batcher.prefills(spans):
+            soft = self._soft(list(map(images.get, owners)), rows, size) if images else None
+            inputs = self._batcher.arrays(rows, size, chunk)
+            x, pools = self._programs.forward(self.params, pools, *inputs, soft)
             if any(row.targets for row in rows):
-                targets = _padded([row.targets or () for row in rows], size, self._chunk)
+                targets = padded([row.targets or () for row in rows], size, chunk)
                 with_top = np.bool(any(row.top_count for row in rows))
                 found = jax.device_get(self._programs.score(outer, x, targets, with_top))
                 for index, (owner, row) in enumerate(zip(owners, rows, strict=True)):
                     own = [array[index, : len(row.targets or ())] for array in found]
                     own[2:] = [array[:, : row.top_count] for array in own[2:]]
                     scored[owner] += map(Sampled, *(array.tolist() for array in own))
-            at += size
         return state._replace(pools=pools), scored
 
     def insert(
@@ -183,23 +132,16 @@ class Engine:
     def generate(self, state: DecodeState, spans: Sequence[Span]) -> tuple[DecodeState, Sampled]:
         """Samples the token after each span of one token. A slot may have several spans: its last
         token, and guesses at those that follow. Rows past `len(spans)` mean nothing."""
-        size = next(size for size in self._generate_sizes if size >= len(spans))
-        tokens, placement = self._batch(spans, size, 1)
-        x, pools = self._programs.forward(
-            self.params, self._with_room(state.pools, spans), tokens, placement, None
-        )
-        most = self._generate_sizes[-1]
+        inputs = self._batcher.arrays(spans, self._batcher.generate_size(len(spans)), 1)
+        pools = self._with_room(state.pools, spans)
+        x, pools = self._programs.forward(self.params, pools, *inputs, None)
+        size = self._batcher.sample_size(len(spans))
         rows = [(span.tokens[0], span.slot, span.start) for span in spans]
-        padding = [(0, self.num_slots, 0)] * ((min(most, 8) if size <= 8 else most) - len(rows))
-        last_tokens, slot_of_row, positions = np.array(rows + padding, np.int32).T
+        rows += [(0, self.num_slots, 0)] * (size - len(rows))
+        last_tokens, slot_of_row, positions = np.array(rows, np.int32).T
         logits = self._programs.logits(outer_params(self.params), x, positions)
         slots, sampled = self._programs.sample(
-            state.slots,
-            logits,
-            last_tokens,
-            slot_of_row,
-            positions,
-            self._masks(spans, len(positions)),
+            state.slots, logits, last_tokens, slot_of_row, positions, self._masks(spans, size)
         )
         return DecodeState(pools, slots), sampled
 
@@ -211,19 +153,17 @@ class Engine:
         """Copies each pair's first page over its second."""
         pools = self._with_room(state.pools, [Span((), 0, pair) for pair in pairs])
         size = 4 ** math.ceil(math.log(len(pairs), 4))
-        sources, targets = np.array(
-            [*pairs, *[(0, self.num_pages)] * (size - len(pairs))], np.int32
-        ).T
-        return state._replace(
-            pools=[self._programs.copy_pages(pool, sources, targets) for pool in pools]
-        )
+        idle = [(0, self.num_pages)] * (size - len(pairs))
+        sources, targets = np.array([*pairs, *idle], np.int32).T
+        pools = [self._programs.copy_pages(pool, sources, targets) for pool in pools]
+        return state._replace(pools=pools)
 
     def warm_up(self, state: DecodeState) -> DecodeState:
         """Compiles every program that text requests can need. No page may be in use."""
         state = self.release(state, 0)
-        for size in self._prefill_sizes:
+        for size in self._batcher.prefill_sizes:
             state, _ = self.prefill(state, [Span((0,), 0, (0,), targets=(0,))] * size)
-        for size in self._generate_sizes:
+        for size in self._batcher.generate_sizes:
             for allowed in (None, np.ones(1, np.uint8)):
                 state, _ = self.generate(state, [Span((0,), 0, (0,), allowed=allowed)] * size)
         for power in range(math.ceil(math.log(self.num_slots, 4)) + 1):
@@ -240,11 +180,7 @@ class Engine:
         return masks
 
     def _convert(self, model: Decoder, params: Tree) -> Tree:
-        dtype = (
-            model.config.dtype
-            if self.settings.weight_dtype == "auto"
-            else self.settings.weight_dtype
-        )
+        dtype = _or_the_models(self.settings.weight_dtype, model)
         if dtype == "float32" and not model.config.lora_rank:
             return params
         # Block by block, they share one compiled program.
@@ -260,27 +196,14 @@ class Engine:
         sizes = self.context, self._shape.vocab_size, self.vocab_size
         return make_slot(sampling, key, tokens, prompt_length, *sizes)
 
-    def _batch(self, spans: Sequence[Span], size: int, length: int) -> tuple[np.ndarray, Placement]:
-        starts, lengths = _padded([(span.start, len(span.tokens)) for span in spans], size, 2).T
-        table = _padded([span.pages for span in spans], size, self._blocks * self._pages_in_block)
-        placement = Placement(starts, lengths, table.reshape(size, self._blocks, -1))
-        return _padded([span.tokens for span in spans], size, length), placement
-
     def _soft(self, images: Sequence[np.ndarray | None], spans: Sequence[Span], size: int) -> Soft:
-        vectors = np.zeros((size, self._chunk, self._shape.model_dim), np.float32)
+        vectors = np.zeros((size, self._batcher.chunk, self._shape.model_dim), np.float32)
         present = np.zeros(vectors.shape[:2], bool)
         for row, (image, span) in enumerate(zip(images, spans, strict=True)):
             if image is not None:
-                part = image[span.start : span.start + self._chunk]
+                part = image[span.start : span.start + self._batcher.chunk]
                 vectors[row, : len(part)], present[row, : len(part)] = part, True
         return Soft(vectors, present)
-
-    def _prefill_size(self, rows: int) -> int:
-        """On the CPU a padding row costs as much as a real one, so a second call may be cheaper."""
-        sizes = self._prefill_sizes
-        if hardware.on_cpu():
-            return max(size for size in sizes if size <= rows + (rows > 1))
-        return next((size for size in sizes if size >= rows), sizes[-1])
 
     def _new_pools(self, pages: int, dtype: str) -> list[Pool]:
         shape = (self._shape.num_kv_heads, pages, self.page_size, self._shape.head_dim)
@@ -295,19 +218,6 @@ class Engine:
             for index, pool in enumerate(pools):  # In place, to free each old layer in turn.
                 pools[index] = self._programs.grow(pool, min(size, self.num_pages))
         return pools
-
-    def _pool_limit(self) -> int:
-        enough = self.num_slots * -(-self.context // self.page_size)
-        free = hardware.memory(self._mesh.local_devices[0], free=True) * self._mesh.shape["tensor"]
-        if self._mesh.is_multi_process:
-            free = min(processes.exchange("pool", free))
-        fits = int(free * 0.7) // self.page_bytes
-        asked = self.settings.num_pages or min(enough, max(fits, 1))
-        if min(asked, enough) * self.page_bytes > free:
-            raise UserError(
-                f"num_pages={asked} needs {asked * self.page_bytes:,} bytes; {free:,} are free."
-            )
-        return min(asked, enough) if asked > fits else asked
 
     def _calibrate(self, tokens: Sequence[int]) -> list[Any]:
         """Scales for each channel, from the largest keys and values that `tokens` give."""
@@ -328,16 +238,5 @@ class Engine:
         return [tuple(largest(store.data) for store in pool) for pool in state.pools]
 
 
-_IDLE = Sampling()
-
-
-def _part_of(span: Span, part: slice) -> Span:
-    targets = span.targets and span.targets[part]
-    return span._replace(tokens=span.tokens[part], start=span.start + part.start, targets=targets)
-
-
-def _padded(rows: Sequence[Sequence[int]], count: int, length: int) -> np.ndarray:
-    array = np.zeros((count, length), np.int32)
-    for index, row in enumerate(rows):
-        array[index, : len(row)] = row
-    return array
+def _or_the_models(dtype: str, model: Decoder) -> str:
+    return model.config.dtype if dtype == "auto" else dtype

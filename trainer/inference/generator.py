@@ -93,6 +93,12 @@ class TextGenerator:
         guide = None if schema is None else guide_for(schema, self.tokenizer)
         return Request(prompt, sampling, seed, is_text, image, guide)
 
+    def restart(self) -> None:
+        """After a failed step, which has consumed the state. Every request is forgotten."""
+        for scheduler in self.schedulers:
+            scheduler.state = None  # type: ignore[assignment]
+        self.schedulers = [Scheduler(scheduler.engine) for scheduler in self.schedulers]
+
     def step(self) -> None:
         for scheduler in self.schedulers:
             scheduler.dispatch()

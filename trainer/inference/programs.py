@@ -11,7 +11,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ..core import compiler, hardware, trees
 from ..core.axes import logical_axes
 from ..core.contracts import Tree
-from ..layers.paged_cache import PagedCache, Placement, Store
+from ..layers.page_store import Store
+from ..layers.paged_attention import PagedCache, Placement
 from ..layers.quantized import Int8Matrix
 from ..models import lora
 from ..models.block import apply_block
@@ -31,26 +32,26 @@ class Programs:
     def __init__(self, model: Decoder, mesh: Mesh, fuse_layers: bool) -> None:
         self._model, self._mesh = model, mesh
         self._waits = mesh.size > 1 and not fuse_layers
-        self.whole = NamedSharding(mesh, PartitionSpec())
+        whole = NamedSharding(mesh, PartitionSpec())
         by_heads = PartitionSpec("tensor") if mesh.shape["tensor"] > 1 else PartitionSpec()
-        self._by_heads = pools = NamedSharding(mesh, by_heads)
-        self._embed = self._compile(self._embed_tokens, self.whole)
+        pools = NamedSharding(mesh, by_heads)
+        self._embed = self._compile(self._embed_tokens, whole)
         # JAX takes settings only for a whole program, which a fused layer is not.
         options = compiler.options(fuse_sums=True)
         own_options = None if fuse_layers else options
-        self._layer = self._compile(self._run_layer, (self.whole, pools), "pool", own_options)
+        self._layer = self._compile(self._run_layer, (whole, pools), "pool", own_options)
         self.forward: Any = self._forward
         if fuse_layers:
-            self.forward = self._compile(self._forward, (self.whole, pools), "pools", options)
-        self.embed_images = self._compile(self._embed_images, self.whole)
-        self.logits = self._compile(self._last_logits, self.whole, options=options)
-        self.score = self._compile(self._score, self.whole)
-        self.sample = self._compile(self._sample, self.whole, "slots")
-        self.insert = self._compile(self._insert, self.whole, "slots")
+            self.forward = self._compile(self._forward, (whole, pools), "pools", options)
+        self.embed_images = self._compile(self._embed_images, whole)
+        self.logits = self._compile(self._last_logits, whole, options=options)
+        self.score = self._compile(self._score, whole)
+        self.sample = self._compile(self._sample, whole, "slots")
+        self.insert = self._compile(self._insert, whole, "slots")
         self.copy_pages = self._compile(self._copy_pages, pools, "pool")
         self.grow = jax.jit(self._grow, out_shardings=pools, static_argnums=1)
         self.new_pool = jax.jit(self._new_pool, out_shardings=pools, static_argnums=(0, 1))
-        self.new_slots = jax.jit(self._new_slots, out_shardings=self.whole, static_argnums=1)
+        self.new_slots = jax.jit(self._new_slots, out_shardings=whole, static_argnums=1)
         self.convert = self._paced(jax.jit(self._convert, static_argnums=1))
 
     def _compile(

@@ -117,10 +117,8 @@ class Samples(Answer):
         if generation.guide and generation.guide.error:
             return refusal(generation.guide.error)
         pieces, start = self._texts[generation][1], generation.prompt_length
-        tokens, part = (
-            generation.tokens[start + first : start + len(pieces)],
-            slice(first, len(pieces)),
-        )
+        tokens = generation.tokens[start + first : start + len(pieces)]
+        part = slice(first, len(pieces))
         record = self._record(
             "".join(pieces[part]) + rest, tokens, reason, generation.logprobs[part]
         )

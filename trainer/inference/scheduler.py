@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.errors import UserError
-from .engine import Engine, Span
+from .batches import Span
+from .engine import Engine
 from .guides import Guide
 from .pages import PagePool, page_keys
 from .settings import Sampling

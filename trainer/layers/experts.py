@@ -68,10 +68,8 @@ def _over_tiles(step: Callable[..., Tree], carry: Tree, tile: int, *arguments: A
         own = (tile_ends <= number).sum()
         places = (ends - loads)[own] + (number - (tile_ends - tiles)[own]) * tile + jnp.arange(tile)
         pairs = jnp.where(places < ends[own], order[places], choices.size)
-        rows, gate = (
-            pairs // choices.shape[1],
-            jnp.where(pairs < gates.size, gates.ravel()[pairs], 0),
-        )
+        rows = pairs // choices.shape[1]
+        gate = jnp.where(pairs < gates.size, gates.ravel()[pairs], 0)
         given = jax.tree.map(lambda stack: stack[own], weights), x[rows], gate[:, None]
         return step(carry, own, pairs, rows, given)
 

@@ -45,10 +45,8 @@ class Decoding(Pass):
         # Processes that share a copy of the weights decode the same rows; the first one writes.
         team, teams = self.session.backend.teams()
         writes = team == jax.process_index()
-        path, stamp = (
-            self.output_path(weights.step, team),
-            files.digest(self.stamp(weights.id), teams),
-        )
+        path = self.output_path(weights.step, team)
+        stamp = files.digest(self.stamp(weights.id), teams)
         generator = make_generator(self.session, weights.params)
         draft = Draft(path, stamp, self.session.runtime) if writes else None
         done = processes.exchange("main", draft.rows if draft else 0)[team]
@@ -154,9 +152,8 @@ def make_generator(session: Session, params: Tree, fixed_pool: bool = False) -> 
         tokens = itertools.chain.from_iterable(
             tokenizer.encode(text[: 16 * _CALIBRATION_TOKENS]) for text in texts
         )
-        calibration = [*tokenizer.prefix, *itertools.islice(tokens, _CALIBRATION_TOKENS)][
-            :_CALIBRATION_TOKENS
-        ]
+        tokens = itertools.chain(tokenizer.prefix, tokens)
+        calibration = list(itertools.islice(tokens, _CALIBRATION_TOKENS))
     engines = [
         Engine(
             model,

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 import socket
-import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -13,7 +12,7 @@ from typing import Any
 from etils import epath
 from ml_collections import ConfigDict
 
-from ..core import files
+from ..core import files, threads
 from ..core.errors import UserError
 
 _FOLLOWER_SILENCE_SECONDS = 60
@@ -97,26 +96,15 @@ class Job:
 
     @contextlib.contextmanager
     def _pulse(self, path: epath.Path, content: Callable[[], dict[str, Any]]) -> Iterator[None]:
-        stopped = threading.Event()
-
         def beat() -> None:
             # A full or read-only disk is for the real work to report.
             with contextlib.suppress(OSError):
                 sender = {"host": socket.gethostname(), "pid": os.getpid(), "time": time.time()}
                 files.write_json(path, sender | content(), durable=False)
 
-        def keep_beating() -> None:
-            while not stopped.wait(self._pulse_seconds):
-                beat()
-
         beat()
-        thread = threading.Thread(target=keep_beating, name="pulse", daemon=True)
-        thread.start()
-        try:
+        with threads.repeating(beat, self._pulse_seconds, "pulse"):
             yield
-        finally:
-            stopped.set()
-            thread.join()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,6 @@
 import abc
 import contextlib
 import functools
-import itertools
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,7 +11,7 @@ from etils import epath
 
 from ..backends import processes
 from ..backends.sharding import replicate_to_local_data
-from ..core import console, files
+from ..core import console, files, threads
 from ..core.contracts import Dataset, Record, Tree
 from ..tasks.steps import Forward, forward_step
 from .job import Job
@@ -71,11 +70,9 @@ class Pass(abc.ABC):
             contextlib.closing(batches),
             console.Progress(f"{self.kind} {self.dataset}", *counts) as bar,
         ):
-            # Each batch is started before the one before it is fetched.
             started = ((self._step(state, batch), labels) for batch, labels in batches)
-            for earlier, _ in itertools.pairwise(itertools.chain(started, [None])):
-                assert earlier
-                yield *replicate_to_local_data(earlier[0]), earlier[1]
+            for results, labels in threads.one_ahead(started):
+                yield *replicate_to_local_data(results), labels
                 bar.advance()
                 session.check_stop()
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import time
 import uuid
 
@@ -12,10 +11,11 @@ from ..checkpoints.manager import Checkpointer
 from ..checkpoints.retention import Retention, parse_duration
 from ..core import console, files, trees
 from ..core.contracts import Record
-from ..core.errors import Preempted, RunError, UserError, unknown
+from ..core.errors import Preempted, RunError, UserError
 from ..core.knobs import Role
 from ..tasks.steps import train_step
 from . import inherit, start
+from .best import Best
 from .decode import decodings
 from .evaluate import evaluations
 from .experiment import Experiment
@@ -66,7 +66,7 @@ class Trainer:
                 inherit.refuse_changes(checkpoint, inherit.changes(experiment, checkpoint, *fixed))
         warm_source = None if checkpoint else start.warm_start_source(experiment, launch)
 
-        self._tracks_best = experiment.save_best or bool(experiment.early_stopping_patience)
+        self._best = Best(experiment)
         roles = ["train", "eval", *["decode"] * launch.decode_during_train]
         self.session = session = Session(experiment, launch.runtime, roles)
         self._retention = Retention(
@@ -82,14 +82,14 @@ class Trainer:
         (self._data,) = session.datasets["train"]
         self._fingerprint = self._data.prepare(launch.runtime)
         self.step, self._position = self.start.step, 0
-        self._best: Record | None = None
         if checkpoint:
             self._continue_from(checkpoint.manifest)
 
         self._evaluations = (
-            evaluations(session, launch.job) if launch.eval_on_test or self._tracks_best else []
+            evaluations(session, launch.job) if launch.eval_on_test or self._best.is_wanted else []
         )
         self._decodings = decodings(session, launch.job) if launch.decode_during_train else []
+        self._decode_interval = experiment.decode_interval_steps or experiment.eval_interval_steps
         self.state = start.initial_state(session, checkpoint, warm_source)
         self._saved_step = self.step if self.start.is_own else None
         self._launch_id = processes.on_leader(lambda: uuid.uuid4().hex)
@@ -110,9 +110,7 @@ class Trainer:
             console.say(f"{finished} at step {self.step}, from {self.start.checkpoint.path}")
             # A crash may have come between this step's save and its evaluation.
             self._run_passes(self._evaluations, experiment.eval_interval_steps)
-            self._run_passes(
-                self._decodings, experiment.decode_interval_steps or experiment.eval_interval_steps
-            )
+            self._run_passes(self._decodings, self._decode_interval)
         was_stopped = not self._is_finished() and self._train()
         if was_stopped:
             console.say(f"Asked to stop: saving step {self.step}.")
@@ -121,11 +119,7 @@ class Trainer:
         if was_stopped:
             raise Preempted(f"Stopped, with step {self.step} saved. Run the same command to go on.")
         processes.on_leader(lambda: job.mark_training(finished=True))
-        if self._best:
-            console.say(
-                f"Best {experiment.best_metric}: {self._best['value']:.4f} "
-                f"at step {self._best['step']}."
-            )
+        self._best.show()
         console.say(f"Done: step {self.step} is in {job.checkpoints}")
         return {"step": self.step, **self._results}
 
@@ -143,7 +137,7 @@ class Trainer:
         profile = Profile(self.launch.runtime.profile_steps, self.launch.job.summaries / "train")
         stack.callback(profile.close)
         stop = stack.enter_context(StopRequests())
-        if not self._tracks_best:  # Otherwise the checkpoint has to record the score.
+        if not self._best.is_wanted:  # Otherwise the checkpoint has to record the score.
             session.check_stop = stop.check
 
         with console.Progress("train", experiment.num_train_steps, "step", self.step) as progress:
@@ -170,9 +164,8 @@ class Trainer:
 
     def _after_step(self, stopping: bool) -> None:
         experiment = self.experiment
-        decode_interval = experiment.decode_interval_steps or experiment.eval_interval_steps
         evaluates = bool(self._evaluations) and self._is_due(experiment.eval_interval_steps)
-        decodes = bool(self._decodings) and self._is_due(decode_interval)
+        decodes = bool(self._decodings) and self._is_due(self._decode_interval)
         saves = stopping or self._is_due(experiment.save_interval_steps)
         self._checkpointer.check()
         if not (evaluates or decodes or saves or self._is_due(experiment.summary_interval_steps)):
@@ -184,23 +177,21 @@ class Trainer:
             self._summarize(row)
         # The step is saved before it is evaluated, unless the checkpoint has to record the score.
         try:
-            if evaluates and self._tracks_best:
-                saves |= self._update_best(self._run_passes(self._evaluations, 1)[0])
+            if evaluates and self._best.is_wanted:
+                saves |= self._best.update(self._run_passes(self._evaluations, 1)[0])
         finally:
             if saves or self._is_finished():
                 if not summarizes and self._is_finished():
                     self._summarize(row)
                 self._save()
         if not stopping or self._is_finished():
-            if not self._tracks_best:
+            if not self._best.is_wanted:
                 self._run_passes(self._evaluations, experiment.eval_interval_steps)
-            self._run_passes(self._decodings, decode_interval)
+            self._run_passes(self._decodings, self._decode_interval)
         self._meter.restart()
 
     def _is_finished(self) -> bool:
-        patience = self.experiment.early_stopping_patience
-        out_of_patience = patience and self._best and self._best["evaluations_since"] >= patience
-        return self.step >= self.experiment.num_train_steps or bool(out_of_patience)
+        return self.step >= self.experiment.num_train_steps or self._best.is_out_of_patience
 
     def _is_due(self, interval: int) -> bool:
         return self.step % interval == 0 or self._is_finished()
@@ -239,25 +230,6 @@ class Trainer:
             self.launch.after_evaluation(rows[0])
         return rows
 
-    def _update_best(self, row: Record) -> bool:
-        """Returns whether this step should be saved as the best."""
-        experiment, best = self.experiment, self._best
-        if experiment.best_metric not in row:
-            raise unknown(
-                "best_metric", experiment.best_metric, row, f"Evaluation gives: {', '.join(row)}."
-            )
-        value, sign = row[experiment.best_metric], 1 if experiment.best_mode == "min" else -1
-        if math.isfinite(value) and (best is None or sign * value < sign * best["value"]):
-            self._best = {"step": self.step, "value": value, "evaluations_since": 0}
-            return experiment.save_best
-        if best:
-            self._best = best | {"evaluations_since": best["evaluations_since"] + 1}
-            if self._is_finished() and self.step < experiment.num_train_steps:
-                console.say(
-                    f"Stopping early: no better {experiment.best_metric} since step {best['step']}."
-                )
-        return False
-
     def _save(self) -> None:
         if self._saved_step == self.step:
             return
@@ -271,7 +243,7 @@ class Trainer:
             data_position=self._position,
             data_fingerprint=self._fingerprint,
             origin=self.start.origin,
-            best=self._best,
+            best=self._best.record,
         )
         self._checkpointer.save(trees.flatten(self.state), manifest, self.experiment.assets.values)
         self._saved_step = self.step
@@ -297,11 +269,8 @@ class Trainer:
             if self.start.is_own and not self.launch.allow_config_change:
                 inherit.refuse_changes(checkpoint, found)
             console.say("The training data is new, so it is read from its start.")
-        same_measure = all(
-            manifest.knobs.get(name) == getattr(experiment, name)
-            for name in ("best_metric", "best_mode")
-        )
-        self._best = manifest.best if self.start.is_own and same_measure else None
+        if self.start.is_own:
+            self._best.resume(manifest)
         for change in inherit.changes(experiment, checkpoint):
             console.say(f"Changed: {change}.")
 

@@ -1,45 +1,37 @@
 """Reports work that has stopped advancing, and where it stands."""
 
-import contextlib
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import jax
 from ml_collections import ConfigDict
 
 from ..backends import processes
-from ..core import console
+from ..core import console, threads
 
 
-@contextlib.contextmanager
-def watched(runtime: ConfigDict, doing: Callable[[], str]) -> Iterator[None]:
+def watched(runtime: ConfigDict, doing: Callable[[], str]) -> AbstractContextManager[None]:
     """Any progress bar's advance counts as a sign of life."""
-    done, worker, began = threading.Event(), threading.current_thread(), time.monotonic()
+    worker, began, reported = threading.current_thread(), time.monotonic(), None
 
-    def watch() -> None:
-        reported = None
-        while not done.wait(min(runtime.watchdog_seconds / 4, 10)):
-            last = max(began, console.Progress.last_advance)
-            if last != reported and time.monotonic() - last > runtime.watchdog_seconds:
-                reported = last
-                reason = (
-                    f"{doing()} has made no progress for {runtime.watchdog_seconds:g} s "
-                    f"in process {jax.process_index()} (--runtime.watchdog_seconds)."
-                )
-                print(f"Watchdog: {reason}\n{_stacks(worker)}", file=sys.stderr, flush=True)
-                if runtime.watchdog_exits:
-                    processes.leave(reason, 1)
+    def look() -> None:
+        nonlocal reported
+        last = max(began, console.Progress.last_advance)
+        if last != reported and time.monotonic() - last > runtime.watchdog_seconds:
+            reported = last
+            reason = (
+                f"{doing()} has made no progress for {runtime.watchdog_seconds:g} s "
+                f"in process {jax.process_index()} (--runtime.watchdog_seconds)."
+            )
+            print(f"Watchdog: {reason}\n{_stacks(worker)}", file=sys.stderr, flush=True)
+            if runtime.watchdog_exits:
+                processes.leave(reason, 1)
 
-    thread = threading.Thread(target=watch, name="watchdog", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()  # Were it to free the arrays while Python exits, the process would abort.
+    return threads.repeating(look, min(runtime.watchdog_seconds / 4, 10), "watchdog")
 
 
 def _stacks(worker: threading.Thread) -> str:

@@ -1,11 +1,13 @@
 """The settings that turn the one decoder into GPT-2, Llama or something between."""
 
 import dataclasses
+from typing import Literal, get_args
 
 from ..core.errors import UserError
 from ..layers.rope import Rope
 
-LORA_TARGETS = ("query", "key", "value", "out", "gate", "up", "down")
+LoraTarget = Literal["query", "key", "value", "out", "gate", "up", "down"]
+LORA_TARGETS = get_args(LoraTarget)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

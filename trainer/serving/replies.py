@@ -83,10 +83,8 @@ class Reply:
         if self._echoes and index not in self._offsets:
             given = self._echoes[index // self._call.n]["prompt"]
             text = (given if isinstance(given, str) else self._tokenizer.decode(given)) + text
-            prompt, tops = (
-                self._requests[index // self._call.n].prompt,
-                _tops(record, "prompt_top_logprobs"),
-            )
+            prompt = self._requests[index // self._call.n].prompt
+            tops = _tops(record, "prompt_top_logprobs")
             rows[:0] = zip(prompt, record.get("prompt_logprobs", ()), tops, strict=False)
         if "logprobs" in record:
             logprobs = {

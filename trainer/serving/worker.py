@@ -12,7 +12,8 @@ from ..inference.generator import TextGenerator
 from ..inference.requests import Answer, Request
 
 Source = Callable[[], tuple[int, TextGenerator]]
-"""Makes a generator, and tells the step of its weights."""
+"""Makes a generator, and tells the step of its weights. It is then dropped, and with it the
+weights of which the engines have made a narrower copy."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,13 +34,14 @@ class Order:
 class Worker:
     def __init__(self, source: Source, on_failure: Callable[[], None]) -> None:
         """Compiles every program. `on_failure` is called if the engines cannot be made again."""
-        self._source, self._on_failure = source, on_failure
+        self._on_failure = on_failure
+        self._next: collections.deque[Source] = collections.deque(maxlen=1)
         self.step, self.generator = source()
         for scheduler in self.generator.schedulers:
             scheduler.state = scheduler.engine.warm_up(scheduler.state)
         self._inbox: collections.deque[Order] = collections.deque()
         self._active: list[Order] = []
-        self._is_stale = self._is_closed = False
+        self._is_closed = False
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
@@ -50,7 +52,7 @@ class Worker:
 
     def swap(self, source: Source) -> None:
         """New orders wait until the running ones have ended on the old weights."""
-        self._source, self._is_stale = source, True
+        self._next.append(source)
         self._wake.set()
 
     def close(self) -> None:
@@ -62,7 +64,7 @@ class Worker:
         try:
             while not self._is_closed:
                 self._wake.clear()
-                if self._is_stale and not self._active:
+                if self._next and not self._active:
                     self._renew()
                 if self._active or self._inbox:
                     self._advance_or_fail()
@@ -74,24 +76,24 @@ class Worker:
 
     def _renew(self) -> None:
         """A new generator has new pages, so it remembers no prefix."""
-        self._is_stale = False
         for scheduler in self.generator.schedulers:
             scheduler.free()
-        self.step, self.generator = self._source()
+        self.step, self.generator = self._next.pop()()
 
     def _advance_or_fail(self) -> None:
         try:
             self._advance()
-        except Exception as error:  # A failed step has consumed the state, so all is made anew.
+        except Exception as error:
             # The message is left out, since it might quote a prompt.
             traceback.print_tb(error.__traceback__)
             failure = {"error": f"The engine failed: {type(error).__name__}."}
             for order in self._active:
                 order.deliver([(0, failure)])
-            self._active, self._is_stale = [], True
+            self._active = []
+            self.generator.restart()
 
     def _advance(self) -> None:
-        while self._inbox and not self._is_stale:
+        while self._inbox and not self._next:
             self._start(self._inbox.popleft())
         for order in self._active:
             while order.is_cancelled and order.answers:

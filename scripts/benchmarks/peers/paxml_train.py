@@ -24,14 +24,13 @@ class Peer(model_params.TransformerLmSpmdAdafactor, lm_cloud.SyntheticDataset):
     FPROP_DTYPE, ACTIVATION_CLS = getattr(main.jax.numpy, args.dtype), activations.GELU
     SOFTMAX_CAP_LOGITS = ATTEN_LOGIT_CAP = 0.0
     PACKED_INPUT, ICI_MESH_SHAPE = False, [1, 1, 1]
-    SUMMARY_INTERVAL_STEPS = args.warmup
+    SUMMARY_INTERVAL_STEPS = 10**6
 
     def task(self) -> object:
         task = super().task()
         model_params.set_default_adam(task, 1e-3, 0.1)
-        task.train.num_train_steps = max(
-            args.warmup + args.steps + 1, 13
-        )  # Early steps log no rate.
+        task.train.num_train_steps = max(args.warmup + args.steps + 1, 13)
+        task.train.compute_steps_per_sec_interval_steps = args.warmup
         task.train.variable_norm_summary = False
         return task
 

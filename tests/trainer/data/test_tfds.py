@@ -44,10 +44,8 @@ def read(spec, folder, **source):
 def test_splits_and_slices_read_without_tensorflow(file_format):
     prepare(file_format)
     assert read("tfds:notes@train", file_format) == sorted(TEXTS)
-    first, rest = (
-        read("tfds:notes@train[:25%]", file_format),
-        read("tfds:notes@train[25%:]", file_format),
-    )
+    first = read("tfds:notes@train[:25%]", file_format)
+    rest = read("tfds:notes@train[25%:]", file_format)
     assert len(first) == 5 and sorted(first + rest) == sorted(TEXTS)
     assert "tensorflow" not in sys.modules
     with pytest.raises(UserError, match="The splits are: train"):

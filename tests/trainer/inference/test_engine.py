@@ -3,12 +3,13 @@
 import functools
 import json
 import queue
+import weakref
 
 import jax
 import numpy as np
 import pytest
 from meshloop.trainer.core.axes import AXES
-from meshloop.trainer.inference import engine, programs
+from meshloop.trainer.inference import capacity, engine, programs
 from meshloop.trainer.inference.generator import TextGenerator
 from meshloop.trainer.inference.settings import EngineSettings, Sampling
 from meshloop.trainer.serving.worker import Order, Worker
@@ -76,6 +77,35 @@ def test_greedy_tokens_and_log_probabilities_equal_the_full_forward_pass(kind):
         )
 
 
+@pytest.mark.parametrize("page_size", [3, 40])
+def test_other_page_sizes_change_nothing(page_size):
+    kind = "window and prefix"
+    assert_greedy(kind, generate(generator_for(kind, page_size=page_size, decode_slots=1)))
+
+
+def test_a_request_that_is_not_finite_is_refused_and_spoils_no_later_one():
+    model, params = decoder("llama")
+    spoilt = params | {"embedding": params["embedding"].at[256].set(np.nan)}
+    made = Engine(model, spoilt, MESH, EngineSettings(decode_slots=4, prefix_cache=False), 257)
+    generator = TextGenerator([made], BYTES, Sampling(max_new_tokens=NEW, ignore_eos=True), seed=0)
+    for result in generate(generator, [[256] * 140] * 4):
+        assert "not finite" in result["error"]
+    settings = {"banned_tokens": [256], "logprobs": True}
+    clean = generate(generator_for(prefix_cache=False), **settings)
+    assert generate(generator, **settings) == clean
+
+
+def test_a_step_copies_neither_pages_nor_int8_weights():
+    """What makes decoding fast on the CPU, which a new XLA could undo without a word."""
+    model, params = random_decoder(num_layers=1, head_dim=64, num_heads=16, model_dim=1024)
+    made = Engine(model, params, MESH, EngineSettings(decode_slots=8, weight_dtype="int8"))
+    x, layout, placement = made._programs._embed(made.params, *made._batcher.arrays([], 8, 1), None)
+    inputs = made.params["layer_0"], made.init_decode_state().pools[0], x, layout, placement
+    compiled = made._programs._layer.lower(*inputs).compile()
+    gathered_keys = 8 * 16 * 64 * 64 * 4
+    assert compiled.memory_analysis().temp_size_in_bytes < gathered_keys / 2
+
+
 def test_seeded_samples_do_not_depend_on_slots_neighbours_prefixes_preemption_or_guesses():
     settings = {
         "temperature": 0.7,
@@ -101,7 +131,7 @@ def test_seeded_samples_do_not_depend_on_slots_neighbours_prefixes_preemption_or
 
 
 def test_a_growing_pool_and_fused_layers_change_nothing(monkeypatch):
-    monkeypatch.setattr(engine, "_FIRST_CPU_POOL_BYTES", 1)
+    monkeypatch.setattr(capacity, "_FIRST_CPU_POOL_BYTES", 1)
     monkeypatch.setattr(
         engine, "programs_for", lambda *arguments: programs.Programs(*arguments, True)
     )
@@ -206,6 +236,22 @@ def test_a_schema_binds_its_own_row_alone_even_with_guesses():
     assert_greedy("llama", free)
     assert json.loads(bound["text"]) in schema["enum"] and bound["finish_reason"] == "stop"
     assert "schema cannot be followed" in refused["error"]
+
+
+def test_the_servers_worker_keeps_only_the_narrowed_weights(monkeypatch):
+    monkeypatch.setattr(Engine, "warm_up", lambda self, state: state)
+
+    def source(params):
+        made = Engine(decoder("llama")[0], params, MESH, EngineSettings(weight_dtype="int8"))
+        return 0, TextGenerator([made], BYTES, Sampling(), seed=0)
+
+    params = jax.tree.map(jax.numpy.copy, decoder("llama")[1])
+    wide = weakref.ref(params["embedding"])
+    worker = Worker(functools.partial(source, params), pytest.fail)
+    del params
+    is_kept = wide() is not None
+    worker.close()
+    assert not is_kept
 
 
 def test_the_servers_worker_outlives_a_failed_step(monkeypatch):

@@ -97,7 +97,7 @@ def test_bfloat16_products_accumulate_in_float32(rows):
     )
 
 
-@pytest.mark.parametrize("rows", [1, 100])
+@pytest.mark.parametrize("rows", [1, 8, 20, 100])
 def test_int8_weights_lose_nothing_to_an_outlier_activation(rows):
     x, matrix = normal(rows, 64), normal(16, 64)
     x[:, 0], matrix[:, 0], matrix[3] = 200, 0, 0
@@ -105,6 +105,11 @@ def test_int8_weights_lose_nothing_to_an_outlier_activation(rows):
     rounded = np.asarray(quantized.values * quantized.scale[:, None])
     assert np.abs(rounded - matrix).max() <= np.abs(matrix).max() / 250
     np.testing.assert_allclose(project(x, quantized, "float32"), x @ rounded.T, atol=0.06)
+
+
+def test_int8_sums_do_not_overflow_on_long_rows():
+    ones = np.ones((2, 50_000), np.float32)
+    np.testing.assert_allclose(project(ones, Int8Matrix.of(ones), "float32"), 50_000, rtol=3e-3)
 
 
 @pytest.mark.parametrize("choices", ["even", "all on two"])

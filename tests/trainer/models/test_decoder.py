@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import math
 
 import fiddle as fdl
@@ -7,6 +8,10 @@ import numpy as np
 import pytest
 from meshloop.configs import lm
 from meshloop.trainer.core import trees
+from meshloop.trainer.core.runtime import make_runtime
+from meshloop.trainer.loops.planning import Plan
+from meshloop.trainer.models import decoder
+from meshloop.trainer.tasks.steps import train_step
 from support import logits_of, random_decoder
 
 TOKENS = np.random.default_rng(0).integers(0, 256, (2, 20))
@@ -46,9 +51,36 @@ def test_scanning_and_rematerializing_change_neither_weights_nor_gradients():
 
     plain = gradients(scan_layers=False)
     assert all(np.abs(gradient).max() > 0 for gradient in plain.values())
-    for changes in ({"scan_layers": True, "remat": "dots"}, {"remat": "full"}):
+    for changes in (
+        {"scan_layers": True, "remat": "dots"},
+        {"remat": "full"},
+        {"remat": "elementwise"},
+    ):
         for name, gradient in gradients(**changes).items():
             np.testing.assert_allclose(gradient, plain[name], atol=1e-4 * np.abs(plain[name]).max())
+
+
+def temporary_bytes(seq_len, **knobs):
+    """Of the compiled training step."""
+    experiment = lm.Synthetic(seq_len=seq_len, batch_size=jax.device_count(), **knobs)
+    plan = Plan(experiment, make_runtime(), jax.device_count(), compiles=True)
+    tokens = np.zeros((experiment.batch_size, seq_len), np.int32)
+    batch = {"inputs": tokens, "targets": tokens, "weights": tokens + np.float32(1)}
+    step = functools.partial(train_step, plan.session.task, plan.backend, 1)
+    update = plan.backend.compile_update(step, plan.state)
+    lowered = update.lower(plan.state, batch | {"row_ids": tokens[:, 0]})
+    return lowered.compile().memory_analysis().temp_size_in_bytes
+
+
+def test_remat_saves_memory():
+    plain, recomputed = (temporary_bytes(512, remat=remat) for remat in ("none", "full"))
+    assert recomputed < 0.6 * plain
+
+
+def test_a_large_step_keeps_no_attention_weights_of_long_rows(monkeypatch):
+    monkeypatch.setattr(decoder, "_LARGE_ON_A_CPU", 0)
+    heads, length = 4, 4096
+    assert temporary_bytes(length, num_layers=1, num_heads=heads) < heads * length**2 * 4 / 2
 
 
 @pytest.mark.parametrize(

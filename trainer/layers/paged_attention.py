@@ -1,4 +1,4 @@
-"""One layer's keys and values in pages, and attention that reads them."""
+"""Attention for decoding, over keys and values that lie in pages."""
 
 import functools
 from typing import Any, Self
@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax import struct
 
 from ..core import hardware
+from .page_store import Store
 from .products import product
-from .quantized import quantize, scale_for
 
 _CPU_ROWS_TOGETHER = 4
 _CPU_ROWS_TOGETHER_IN_PLACE = 16
@@ -25,61 +25,6 @@ class Placement(struct.PyTreeNode):
     """[rows]: how many of its tokens are real."""
     page_table: Any
     """[rows, blocks, pages in a block]: the sequence's pages, in order."""
-
-
-class Store(struct.PyTreeNode):
-    """Keys, or values."""
-
-    data: jax.Array
-    """[heads, pages, page_size, head_dim]. Heads lead, so gathered pages need no transposing."""
-    token_scales: jax.Array | None = None
-    """[heads, pages, page_size, 1], for int8 with dynamic scales."""
-    channel_scales: jax.Array | None = None
-    """[heads, 1, 1, head_dim], for int8 with calibrated scales."""
-
-    @classmethod
-    def empty(cls, shape: tuple[int, ...], dtype: str, channel_scales: jax.Array | None) -> Self:
-        if dtype == "int8":
-            return cls(
-                jnp.zeros(shape, jnp.int8), _to_bits(jnp.zeros((*shape[:3], 1), jnp.bfloat16))
-            )
-        if dtype == "int8_static":
-            return cls(jnp.zeros(shape, jnp.int8), channel_scales=channel_scales)
-        return cls(_to_bits(jnp.zeros(shape, dtype)))
-
-    def map_pages(self, change: Any) -> Self:
-        """Applies `change` to each array that has a page axis."""
-        data, token_scales = jax.tree.map(change, (self.data, self.token_scales))
-        return self.replace(data=data, token_scales=token_scales)
-
-    def write(self, pages: jax.Array, offsets: jax.Array, x: jax.Array) -> Self:
-        """`x` is [heads, rows, time, head_dim]. A page outside the pool drops its token."""
-
-        @jax.vmap
-        def put(pool: jax.Array, new: jax.Array) -> jax.Array:
-            return pool.at[pages, offsets].set(new, mode="drop")
-
-        if self.token_scales is not None:
-            scales = scale_for(jnp.abs(x).max(-1, keepdims=True)).astype(jnp.bfloat16)
-            data = put(self.data, quantize(x, scales))
-            return self.replace(data=data, token_scales=put(self.token_scales, _to_bits(scales)))
-        if self.channel_scales is not None:
-            return self.replace(data=put(self.data, quantize(x, self.channel_scales)))
-        dtype = jnp.bfloat16 if self.data.dtype == jnp.uint16 else self.data.dtype
-        return self.replace(data=put(self.data, _to_bits(x.astype(dtype))))
-
-    def read(self, pages: jax.Array) -> jax.Array:
-        """[heads, pages.size, page_size, head_dim]."""
-
-        @jax.vmap
-        def take(pool: jax.Array) -> jax.Array:
-            return _from_bits(pool.at[pages.ravel()].get(mode="promise_in_bounds"))
-
-        if self.token_scales is not None:
-            return take(self.data) * take(self.token_scales).astype(jnp.float32)
-        if self.channel_scales is not None:
-            return take(self.data) * self.channel_scales
-        return take(self.data)
 
 
 class PagedCache(struct.PyTreeNode):
@@ -110,12 +55,12 @@ class PagedCache(struct.PyTreeNode):
         keys = self.keys.write(pages, positions % page_size, key.transpose(2, 0, 1, 3))
         values = self.values.write(pages, positions % page_size, value.transpose(2, 0, 1, 3))
 
-        # On the CPU a few rows go together, so that short sequences do not wait for long ones.
         in_place = hardware.on_cpu() and length == 1 and page_size <= _LARGEST_PAGE_READ_IN_PLACE
-        most = _CPU_ROWS_TOGETHER_IN_PLACE if in_place else _CPU_ROWS_TOGETHER
-        together = (
-            max(n for n in range(1, most + 1) if rows % n == 0) if hardware.on_cpu() else rows
-        )
+        # On the CPU a few rows go together, so that short sequences do not wait for long ones.
+        together = rows
+        if hardware.on_cpu():
+            most = _CPU_ROWS_TOGETHER_IN_PLACE if in_place else _CPU_ROWS_TOGETHER
+            together = max(n for n in range(1, most + 1) if rows % n == 0)
         # The heads that share a key-value head count as further queries.
         group = heads // kv_heads
         query = (query * head_dim**-0.5).reshape(-1, together, length, kv_heads, group, head_dim)
@@ -142,6 +87,7 @@ def _attend(
     table: jax.Array,
 ) -> jax.Array:
     """A running softmax over blocks of pages, only as far as the longest of these sequences.
+    `query` is [heads, rows, 1, queries, head_dim].
 
     Matrix products need the pages copied out of the pool, which for one token a row costs more
     than the arithmetic. XLA on the CPU reads them `in_place` if nothing gathered is used twice.
@@ -149,12 +95,12 @@ def _attend(
     """
     heads, rows, _, queries, head_dim = query.shape
     block = table.shape[2] * keys.data.shape[2]
-    lanes, together = (table.shape[2], 1) if in_place else (1, queries)
+    lanes, sharing = (table.shape[2], 1) if in_place else (1, queries)
     shape = (heads, rows, lanes, queries)
 
     def flat(x: jax.Array) -> jax.Array:
         """XLA shares a loop among threads by its first axis, so that one is long."""
-        return jnp.broadcast_to(x, (*shape, x.shape[-1])).reshape(-1, together, x.shape[-1])
+        return jnp.broadcast_to(x, (*shape, x.shape[-1])).reshape(-1, sharing, x.shape[-1])
 
     def add(carry: tuple[jax.Array, ...], key: Any, value: Any, visible: Any) -> Any:
         best, total, mixed = carry
@@ -174,11 +120,9 @@ def _attend(
     def add_block(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         key_positions = index * block + jnp.arange(block).reshape(lanes, 1, -1)
         distance = positions[:, None, :, None] - key_positions
-        pages = jnp.repeat(table[:, index], queries // together, axis=1)
+        pages = jnp.repeat(table[:, index], queries // sharing, axis=1)
         key, value = (x.read(pages).reshape(-1, block // lanes, head_dim) for x in (keys, values))
-        return add(
-            carry, key, value, (distance >= 0) & (distance < window) if window else distance >= 0
-        )
+        return add(carry, key, value, (distance >= 0) & (distance < (window or 2**30)))
 
     first: Any = 0
     if window:
@@ -194,12 +138,3 @@ def _attend(
     share = jnp.exp(best - best.max(2, keepdims=True))
     # XLA's own sum over the lanes would not use vector instructions.
     return sum(jnp.unstack(mixed * share, axis=2)) / jnp.maximum((total * share).sum(2), 1e-30)
-
-
-# XLA on the CPU would widen a whole bfloat16 pool to update it, so its bits are stored instead.
-def _to_bits(x: jax.Array) -> jax.Array:
-    return jax.lax.bitcast_convert_type(x, jnp.uint16) if x.dtype == jnp.bfloat16 else x
-
-
-def _from_bits(x: jax.Array) -> jax.Array:
-    return jax.lax.bitcast_convert_type(x, jnp.bfloat16) if x.dtype == jnp.uint16 else x

@@ -1,0 +1,89 @@
+"""From spans of tokens to arrays. Those come in a few sizes, which bounds the compiled programs."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core import hardware
+from ..layers.paged_attention import Placement
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    tokens: Sequence[int]
+    start: int
+    pages: Sequence[int]
+    """The whole sequence's pages, up to the last of these tokens."""
+    slot: int = 0
+    targets: Sequence[int] | None = None
+    """In a prefill, the tokens that follow each of `tokens`, to get their log-probabilities."""
+    image: np.ndarray | None = None
+    """In a prefill, the pixels that the sequence's first `image_tokens` positions stand for."""
+    top_count: int = 0
+    """How many of the likeliest tokens in the place of each target are wanted too."""
+    allowed: np.ndarray | None = None
+    """In `generate`, a bit for each token that may be sampled, the lowest first."""
+
+
+class Batcher:
+    def __init__(self, context: int, page_size: int, most_generated: int) -> None:
+        on_cpu = hardware.on_cpu()
+        self.chunk = 16 if on_cpu else 128
+        """Tokens in each row of a prefill."""
+        self.prefill_sizes = (1, 2, 4, 8, 16, 32) if on_cpu else (1, 4, 16)
+        sizes = [1, 4, 8, 16, 24, 32, 48, 64, 96] if on_cpu else [8, 32]
+        sizes += [2**power for power in range(7, 17)]
+        self.generate_sizes = [*(size for size in sizes if size < most_generated), most_generated]
+        self._pages_in_block = max(1, min(64 if on_cpu else 512, context) // page_size)
+        self._blocks = -(-context // (self._pages_in_block * page_size))
+
+    def prefills(
+        self, spans: Sequence[Span]
+    ) -> Iterator[tuple[int, Sequence[int], Sequence[Span]]]:
+        """For each call in turn: its size, the span that each row comes from, and the rows."""
+        chunks = [
+            (number, _part_of(span, slice(at, at + self.chunk)))
+            for number, span in enumerate(spans)
+            for at in range(0, len(span.tokens), self.chunk)
+        ]
+        at = 0
+        while at < len(chunks):
+            size = self._prefill_size(len(chunks) - at)
+            numbers, rows = zip(*chunks[at : at + size], strict=True)
+            yield size, numbers, rows
+            at += size
+
+    def generate_size(self, rows: int) -> int:
+        return next(size for size in self.generate_sizes if size >= rows)
+
+    def sample_size(self, rows: int) -> int:
+        """Sampling compiles slowly, so it has only two sizes."""
+        most = self.generate_sizes[-1]
+        return min(most, 8) if rows <= 8 else most
+
+    def arrays(self, spans: Sequence[Span], size: int, length: int) -> tuple[np.ndarray, Placement]:
+        starts, lengths = padded([(span.start, len(span.tokens)) for span in spans], size, 2).T
+        table = padded([span.pages for span in spans], size, self._blocks * self._pages_in_block)
+        placement = Placement(starts, lengths, table.reshape(size, self._blocks, -1))
+        return padded([span.tokens for span in spans], size, length), placement
+
+    def _prefill_size(self, rows: int) -> int:
+        """On the CPU a padding row costs as much as a real one, so a second call may be cheaper."""
+        sizes = self.prefill_sizes
+        if hardware.on_cpu():
+            return max(size for size in sizes if size <= rows + (rows > 1))
+        return next((size for size in sizes if size >= rows), sizes[-1])
+
+
+def padded(rows: Sequence[Sequence[int]], count: int, length: int) -> np.ndarray:
+    array = np.zeros((count, length), np.int32)
+    for index, row in enumerate(rows):
+        array[index, : len(row)] = row
+    return array
+
+
+def _part_of(span: Span, part: slice) -> Span:
+    targets = span.targets and span.targets[part]
+    return span._replace(tokens=span.tokens[part], start=span.start + part.start, targets=targets)

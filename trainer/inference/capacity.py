@@ -1,0 +1,37 @@
+"""How many pages an engine's pool has."""
+
+from jax.sharding import Mesh
+
+from ..backends import processes
+from ..core import hardware
+from ..core.errors import UserError
+from .settings import EngineSettings
+
+_FIRST_CPU_POOL_BYTES = 2**29
+_FIXED_CPU_POOL_BYTES = 2**31
+_SHARE_OF_FREE_MEMORY = 0.7
+
+
+def pool_pages(
+    settings: EngineSettings, context: int, page_bytes: int, mesh: Mesh, fixed: bool
+) -> tuple[int, int]:
+    """At first, and at most. On the CPU, clearing gigabytes takes seconds, so a pool either grows
+    as it is used or, if `fixed`, is modest."""
+    in_a_context = -(-context // settings.page_size)
+    most = _limit(settings.num_pages, settings.decode_slots * in_a_context, page_bytes, mesh)
+    if hardware.on_cpu() and not fixed:
+        return min(most, -(-_FIRST_CPU_POOL_BYTES // page_bytes)), most
+    if hardware.on_cpu() and not settings.num_pages:
+        most = min(most, max(_FIXED_CPU_POOL_BYTES // page_bytes, in_a_context))
+    return most, most
+
+
+def _limit(asked: int | None, enough: int, page_bytes: int, mesh: Mesh) -> int:
+    free = hardware.memory(mesh.local_devices[0], free=True) * mesh.shape["tensor"]
+    if mesh.is_multi_process:
+        free = min(processes.exchange("pool", free))
+    fits = int(free * _SHARE_OF_FREE_MEMORY) // page_bytes
+    asked = asked or min(enough, max(fits, 1))
+    if min(asked, enough) * page_bytes > free:
+        raise UserError(f"num_pages={asked} needs {asked * page_bytes:,} bytes; {free:,} are free.")
+    return min(asked, enough) if asked > fits else asked
