@@ -5,23 +5,24 @@ import jax
 import jax.numpy as jnp
 
 from ..core import hardware
-from .products import product
+from .products import product, product_in_place
 from .quantized import Int8Matrix
 
 Matrix = jax.Array | Int8Matrix
 _FEW_ROWS = 128
+_MOST_ROWS_READ_IN_PLACE = 4
 
 
 def project(x: jax.Array, matrix: Matrix, dtype: str) -> jax.Array:
     """Maps the last axis of `x` through a matrix stored [out, in]."""
     rows = x.reshape(-1, x.shape[-1])
-    few = hardware.on_cpu() and len(rows) <= _FEW_ROWS
+    is_few = hardware.on_cpu() and len(rows) <= _FEW_ROWS
     if isinstance(matrix, Int8Matrix):
         y = matrix.multiply(rows, dtype)
-    elif few and dtype == "float32":
+    elif is_few and matrix.dtype == jnp.bfloat16 and len(rows) <= _MOST_ROWS_READ_IN_PLACE:
+        y = product_in_place(rows.astype(dtype).astype(jnp.float32), matrix, jnp.float32)
+    elif is_few:
         y = product("oi,ni->no", matrix, rows, dtype)
-    elif few and len(rows) == 1:  # XLA's fast bfloat16 kernels need two rows.
-        y = product("ni,oi->no", jnp.pad(rows, ((0, 1), (0, 0))), matrix, dtype)[:1]
     else:
         y = product("ni,oi->no", rows, matrix, dtype)
     return y.reshape(*x.shape[:-1], -1)

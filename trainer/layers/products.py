@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from ..core import hardware
 
@@ -15,6 +16,16 @@ def product(spec: str, left: jax.Array, right: jax.Array, dtype: str) -> jax.Arr
     operand with little work for each element therefore belongs on the left.
     """
     return _product(spec, dtype, (left.dtype, right.dtype), left, right)
+
+
+def product_in_place(rows: jax.Array, matrix: jax.Array, wide: DTypeLike) -> jax.Array:
+    """`rows` through a narrow matrix, [out, in], for so few rows that fetching it is the cost.
+
+    On the CPU, compiled to fuse sums, it is one loop that widens the matrix as it reads it. The
+    barriers keep all else out of that loop.
+    """
+    terms = matrix[:, None].astype(wide) * jax.lax.optimization_barrier(rows).astype(wide)
+    return jax.lax.optimization_barrier(terms.sum(-1)).T
 
 
 def _multiply(spec: str, left: jax.Array, right: jax.Array) -> jax.Array:

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from flax import struct
 
 from ..core import hardware
-from .products import product
+from .products import product, product_in_place
 
 _LEVELS = 127
 _MOST_ROWS_FOR_INTEGER_PRODUCT = 32
-_MOST_ROWS_FOR_READING_IN_PLACE = 8
+_MOST_ROWS_READ_IN_PLACE = 8
 
 
 def scale_for(largest: jax.Array) -> jax.Array:
@@ -46,18 +46,16 @@ class Int8Matrix(struct.PyTreeNode):
         activations become integers instead, of about 15 bits: 8 are too coarse."""
         if not hardware.on_cpu() or len(rows) > _MOST_ROWS_FOR_INTEGER_PRODUCT:
             return product("ni,oi->no", rows, self.values.astype(dtype), dtype) * self.scale
-        multiply = _read_in_place if len(rows) <= _MOST_ROWS_FOR_READING_IN_PLACE else _repacked
+        multiply = _read_in_place if len(rows) <= _MOST_ROWS_READ_IN_PLACE else _repacked
         return multiply(rows, self.values) * self.scale
 
 
 def _read_in_place(rows: jax.Array, matrix: jax.Array) -> jax.Array:
-    """A plain loop over int16 activations. The barriers keep all else out of that loop."""
+    """Each row as int16, with steps coarse enough that its sum fits in 32 bits."""
     size = jnp.abs(rows)
     fits_the_sum = size.sum(-1, keepdims=True) * (_LEVELS / 2**30)
     step = jnp.maximum(size.max(-1, keepdims=True) / (2**15 - 1), fits_the_sum) + 1e-30
-    narrow = jax.lax.optimization_barrier(jnp.round(rows / step).astype(jnp.int16))
-    sums = (matrix[:, None].astype(jnp.int32) * narrow.astype(jnp.int32)).sum(-1)
-    return jax.lax.optimization_barrier(sums).T * step
+    return product_in_place(jnp.round(rows / step).astype(jnp.int16), matrix, jnp.int32) * step
 
 
 def _repacked(rows: jax.Array, matrix: jax.Array) -> jax.Array:
