@@ -45,8 +45,15 @@ def _multiply_on_cpu(spec: str, left: jax.Array, right: jax.Array) -> jax.Array:
     rows_first = "".join(sorted(first, key=lambda axis: axis not in out))
     made = rows_first[:-1] + "".join(axis for axis in out if axis not in first)
     left = _rearranged(left, first, rows_first)
+    if left.dtype == jnp.bfloat16:
+        left, right = _in_plain_order(left), _in_plain_order(right)
     result = jnp.einsum(f"{rows_first},{second}->{made}", left, right, preferred_element_type="f4")
     return _rearranged(result, made, out)
+
+
+def _in_plain_order(x: jax.Array) -> jax.Array:
+    """XLA widens both operands to float32 if one comes from a transpose; a reshape hides that."""
+    return jax.lax.optimization_barrier(x.reshape(1, *x.shape)).reshape(x.shape)
 
 
 def _rearranged(x: jax.Array, axes: str, wanted: str) -> jax.Array:

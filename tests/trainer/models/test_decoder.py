@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import math
+import re
 
 import fiddle as fdl
 import jax
@@ -60,8 +61,7 @@ def test_scanning_and_rematerializing_change_neither_weights_nor_gradients():
             np.testing.assert_allclose(gradient, plain[name], atol=1e-4 * np.abs(plain[name]).max())
 
 
-def temporary_bytes(seq_len, **knobs):
-    """Of the compiled training step."""
+def compiled_step(seq_len, **knobs):
     experiment = lm.Synthetic(seq_len=seq_len, batch_size=jax.device_count(), **knobs)
     plan = Plan(experiment, make_runtime(), jax.device_count(), compiles=True)
     tokens = np.zeros((experiment.batch_size, seq_len), np.int32)
@@ -69,7 +69,20 @@ def temporary_bytes(seq_len, **knobs):
     step = functools.partial(train_step, plan.session.task, plan.backend, 1)
     update = plan.backend.compile_update(step, plan.state)
     lowered = update.lower(plan.state, batch | {"row_ids": tokens[:, 0]})
-    return lowered.compile().memory_analysis().temp_size_in_bytes
+    return lowered.compile()
+
+
+def temporary_bytes(seq_len, **knobs):
+    return compiled_step(seq_len, **knobs).memory_analysis().temp_size_in_bytes
+
+
+def test_no_product_of_a_bfloat16_step_is_widened_to_float32():
+    """That would halve its speed on a CPU with native bfloat16, and change no result."""
+    text = compiled_step(256, num_layers=1, dtype="bfloat16").as_text()
+    dtypes = dict(re.findall(r"%(\S+) = (\w+)\[", text))
+    operands = re.findall(r" dot\(%(\S+), %(\S+?)\)", text)
+    assert len(operands) > 20
+    assert {dtypes[name] for pair in operands for name in pair} == {"bf16"}
 
 
 def test_remat_saves_memory():
