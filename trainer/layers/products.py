@@ -60,9 +60,7 @@ def _rearranged(x: jax.Array, axes: str, wanted: str) -> jax.Array:
     """The barriers keep XLA from folding the move into a product, or into slow scalar code."""
     if axes == wanted:
         return x
-    return jax.lax.optimization_barrier(
-        jnp.einsum(f"{axes}->{wanted}", jax.lax.optimization_barrier(x))
-    )
+    return _in_plain_order(jnp.einsum(f"{axes}->{wanted}", jax.lax.optimization_barrier(x)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
