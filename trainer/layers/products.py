@@ -1,6 +1,7 @@
 """Matrix products in the compute dtype, accumulated in float32, forward and backward."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -38,9 +39,16 @@ def _multiply(spec: str, left: jax.Array, right: jax.Array) -> jax.Array:
 
 def _multiply_on_cpu(spec: str, left: jax.Array, right: jax.Array) -> jax.Array:
     """XLA's fast kernels take only a left operand that has the result's rows, and its summed axis
-    last. A weight's gradient is not of that form, so its smaller operand is transposed."""
+    last. A weight's gradient is not of that form, so one of its operands is transposed."""
     first, second, out = spec.replace("->", ",").split(",")
-    if first[-1] in out and right.size <= left.size:
+    sizes = dict(zip(first + second, left.shape + right.shape, strict=True))
+
+    def moved(rows: str) -> int:
+        """The elements to transpose, with this operand on the left."""
+        transposed = [rows, out] if out[-1] in rows else [rows]
+        return sum(math.prod(sizes[axis] for axis in axes) for axes in transposed)
+
+    if first[-1] in out and moved(second) <= moved(first):
         first, second, left, right = second, first, right, left
     rows_first = "".join(sorted(first, key=lambda axis: axis not in out))
     made = rows_first[:-1] + "".join(axis for axis in out if axis not in first)
