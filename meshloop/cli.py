@@ -98,9 +98,10 @@ def _dispatch(arguments: list[str], before_a_loop: Callable[[], None]) -> int:
     for module in given.pop("module", ()):
         registry.load_module(module)
     if command.mode == "list":
-        for name, model in registry.registered().items():
+        models = registry.registered()
+        for name, model in models.items():
             summary = (model.__doc__ or "").strip().partition("\n")[0]
-            print(f"{name:20} {summary}".rstrip())
+            print(f"{name:{max(map(len, models))}}  {summary}".rstrip())
         return 0
 
     experiment: Any = "model" in given and registry.get_model(given.pop("model"))()
