@@ -2,9 +2,11 @@
 
 import argparse
 import functools
+import multiprocessing
 import pathlib
 import sys
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import corpora
@@ -15,6 +17,20 @@ import training
 from checkpoints import checkpoints
 from gpu import gpu
 from harness import Bench
+
+
+def apart(part: Callable[[Bench], None]) -> Callable[[Bench], None]:
+    """For a part that runs JAX itself. A process's peak memory counts that of its parent."""
+
+    def run(bench: Bench) -> None:
+        process = multiprocessing.get_context("fork").Process(target=part, args=(bench,))
+        process.start()
+        process.join()
+        if process.exitcode:
+            sys.exit(1)
+
+    return run
+
 
 OF_ONE_SIZE: dict[str, Any] = {
     "startup": training.startup,
@@ -34,9 +50,9 @@ SCALED: dict[str, Any] = {
     "lora": training.lora,
     "decode": inference.decode,
     "stream": functools.partial(inference.concurrent, streams=1),
-    "data": corpora.prepare,
-    "checkpoints": checkpoints,
-    "infer": scaling.infer,
+    "data": apart(corpora.prepare),
+    "checkpoints": apart(checkpoints),
+    "infer": apart(scaling.infer),
     "serve": serving.serve,
 }
 PARTS = OF_ONE_SIZE | SCALED | {"gpu": gpu}
