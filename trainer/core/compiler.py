@@ -1,4 +1,4 @@
-"""Settings for XLA's CPU compiler. Each is given to one program, so that none reaches a user's."""
+"""Settings for XLA's CPU compiler. Each is given to one program, not to the whole process."""
 
 import functools
 from typing import Any
