@@ -6,7 +6,7 @@ import fiddle as fdl
 
 from ..trainer.core import hardware
 from ..trainer.core.knobs import Files, Role
-from ..trainer.core.values import Count, Natural, NonNegative, Positive
+from ..trainer.core.values import Count, Natural, NonNegative, Positive, Texts
 from ..trainer.data.prompts import PromptSet
 from ..trainer.data.text import TextDataset
 from ..trainer.hub import assets
@@ -29,7 +29,7 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
     )
     eval_files: Files = None
     decode_files: Files = None
-    prompts: str | list[str] = []
+    prompts: Texts = []
     token_dtype: Literal["uint16", "uint32"] = "uint16"
     packing: bool = True
     seq_len: Annotated[Count | None, Role.KEPT] = None

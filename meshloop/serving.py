@@ -105,7 +105,7 @@ def _names(experiment: Experiment) -> list[str]:
 
 
 def _follow(
-    session: Session, shelf: Shelf, engines: "Worker", seen: str, closing: threading.Event
+    session: Session, shelf: Shelf, engines: Worker, seen: str, closing: threading.Event
 ) -> None:
     complaint = ""
     while not closing.wait(session.runtime.poll_seconds):

@@ -2,21 +2,19 @@
 
 import inspect
 import os
-from typing import TypeVar
 
 from ..trainer.core.errors import UserError, nearest
 from ..trainer.loops.experiment import Experiment
 from . import discovery
 
-E = TypeVar("E", bound=type[Experiment])
 _experiments: dict[str, tuple[type[Experiment], str, int]] = {}
 
 
-def register(experiment: E) -> E:
+def register[E: type[Experiment]](experiment: E) -> E:
     """A class decorator. The name is the class's module and its own, as in `mine.Deeper`."""
     if not (isinstance(experiment, type) and issubclass(experiment, Experiment)):
         raise UserError(f"register takes a subclass of meshloop.Experiment, not {experiment!r}.")
-    experiment.knobs()  # A misspelt knob is best reported where it was written.
+    experiment.check_names()  # A misspelt knob is best reported where it was written.
     name, caller = experiment.qualified_name(), inspect.stack(0)[1]
     file, line = caller.filename, caller.lineno
     if name in _experiments:

@@ -39,9 +39,6 @@ class Bench:
     data_dir: pathlib.Path
     rounds: int
     scratch: pathlib.Path
-    pythons: Sequence[str] = (sys.executable,)
-    """Environments to run meshloop in, such as one for each version of JAX."""
-    python: str = sys.executable
     scale: int = 1
 
     def meshloop(self, *flags: str, **knobs: Any) -> tuple[Run, pathlib.Path]:
@@ -49,7 +46,7 @@ class Bench:
         job = pathlib.Path(tempfile.mkdtemp(dir=self.scratch))
         settings = [f"--fdl.{name}={value}" for name, value in knobs.items()]
         folders = [f"--job_log_dir={job}", f"--runtime.cache_dir={self.scratch / 'cache'}"]
-        return execute(self.python, ROOT / "main.py", *folders, *settings, *flags), job
+        return execute(sys.executable, ROOT / "main.py", *folders, *settings, *flags), job
 
     def peer(self, home: str, script: str, *arguments: str, **options: Any) -> Run:
         """The script's last line is JSON with its `tokens_per_second`."""
@@ -61,18 +58,13 @@ class Bench:
     def compare(
         self,
         title: str,
-        ours: Settings,
+        mine: Settings,
         *peers: Settings,
         flops_per_token: float = 0,
         warm: bool = True,
     ) -> None:
         """A first round finds each peer's best setting and, if asked, warms the compile cache."""
         print(f"\n{title}", flush=True)
-        mine = {
-            f"{name}, {jax_version(python)}": functools.partial(self._in, python, run)
-            for python in self.pythons
-            for name, run in ours.items()
-        }
         for run in mine.values() if warm else ():
             run()
         best, results = {}, {name: list[Run]() for name in mine}
@@ -104,18 +96,6 @@ class Bench:
                 for p in best
             ]
             print(line + (f"; {', '.join(ratios)}" if name in mine and best else ""), flush=True)
-
-    def _in(self, python: str, run: Callable[[], Run]) -> Run:
-        self.python = python
-        try:
-            return run()
-        finally:
-            self.python = sys.executable
-
-
-@functools.cache
-def jax_version(python: str) -> str:
-    return "jax " + execute(python, "-c", "import jax; print(jax.__version__)").output.strip()
 
 
 @functools.cache

@@ -65,12 +65,6 @@ def main() -> None:
     add("--peers", type=pathlib.Path, default="peers", help="the folder that install-peers filled")
     add("--peer_dtypes", default="float32,bfloat16")
     add("--data_dir", type=pathlib.Path, default="data", help="see docs/code.md")
-    add(
-        "--also_python",
-        action="append",
-        default=[],
-        help="another environment with meshloop's needs",
-    )
     add("--rounds", type=int, default=3)
     add("--scales", type=int, nargs="+", default=[1, 10], help="of the inputs")
     args = parser.parse_args()
@@ -78,9 +72,7 @@ def main() -> None:
         parser.error(f"unknown parts: {sorted(unknown)}")
     with tempfile.TemporaryDirectory() as scratch:
         folders = args.peers.resolve(), args.peer_dtypes.split(","), args.data_dir.resolve()
-        bench = Bench(
-            *folders, args.rounds, pathlib.Path(scratch), [sys.executable, *args.also_python]
-        )
+        bench = Bench(*folders, args.rounds, pathlib.Path(scratch))
         for name in args.parts or OF_ONE_SIZE | SCALED:
             for bench.scale in args.scales if name in SCALED else [1]:
                 PARTS[name](bench)

@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+import sys
 import tempfile
 from typing import Any
 
@@ -12,7 +13,6 @@ from harness import (
     Run,
     Settings,
     execute,
-    jax_version,
     metrics,
     read_lines,
     training_speed,
@@ -39,16 +39,14 @@ def startup(bench: Bench) -> None:
             f"--runtime.cache_dir={tempfile.mkdtemp(dir=bench.scratch)}"
         ),
         "first step, warm": first_step,
-        "--mode=list": lambda: execute(bench.python, ROOT / "main.py", "--mode=list").seconds,
-        "--help": lambda: execute(bench.python, ROOT / "main.py", "--help").seconds,
+        "--mode=list": lambda: execute(sys.executable, ROOT / "main.py", "--mode=list").seconds,
+        "--help": lambda: execute(sys.executable, ROOT / "main.py", "--help").seconds,
     }
-    for python in bench.pythons[::-1]:
-        bench.python = python
-        print(f"\nStart-up, {jax_version(bench.python)}")
-        first_step()
-        for name, measure in measures.items():
-            seconds = statistics.median(measure() for _ in range(bench.rounds))
-            print(f"  {name}: {seconds:.1f} s", flush=True)
+    print("\nStart-up")
+    first_step()
+    for name, measure in measures.items():
+        seconds = statistics.median(measure() for _ in range(bench.rounds))
+        print(f"  {name}: {seconds:.1f} s", flush=True)
 
 
 def synthetic(bench: Bench, warmup: int, steps: int, **knobs: Any) -> Run:
@@ -106,18 +104,16 @@ def speedrun(bench: Bench) -> None:
     options = {"warmup": 100, "steps": 1900, "dtype": "float32", "mode": "eager"}
     peer = bench.peer("torch", "torch_train.py", **shape, **files, **options)
     print(f"  nanoGPT's recipe: {peer.seconds:.1f} s, {peer.output.splitlines()[-2]}")
-    for python in bench.pythons[::-1]:
-        bench.python = python
-        for seed in range(bench.rounds + 2):
-            knobs = {"train_files": train_file, "eval_files": eval_file, "seed": seed}
-            run, job = bench.meshloop("--model=lm.CharSpeedrun", "--eval_on_test", **knobs)
-            loss = metrics(job, "eval_test_validation")[-1]["loss"]
-            print(
-                f"  {jax_version(bench.python)}, seed {seed}, {'warm' if seed else 'cold'}: "
-                f"{run.seconds:.1f} s, loss {loss:.4f}; "
-                f"{peer.seconds / run.seconds:.1f}x",
-                flush=True,
-            )
+    for seed in range(bench.rounds + 2):
+        knobs = {"train_files": train_file, "eval_files": eval_file, "seed": seed}
+        run, job = bench.meshloop("--model=lm.CharSpeedrun", "--eval_on_test", **knobs)
+        loss = metrics(job, "eval_test_validation")[-1]["loss"]
+        print(
+            f"  seed {seed}, {'warm' if seed else 'cold'}: "
+            f"{run.seconds:.1f} s, loss {loss:.4f}; "
+            f"{peer.seconds / run.seconds:.1f}x",
+            flush=True,
+        )
 
 
 def lora(bench: Bench) -> None:

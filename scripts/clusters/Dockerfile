@@ -1,5 +1,5 @@
 # From the repository's root:  docker build -f scripts/clusters/Dockerfile -t meshloop .
-FROM python:3.12-slim
+FROM python:3.14-slim
 ARG EXTRAS=all,cuda
 COPY pyproject.toml README.md /src/
 COPY meshloop /src/meshloop

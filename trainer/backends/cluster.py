@@ -48,7 +48,7 @@ def detect(variables: Environment) -> Place | None:
             place = manager(variables)
         except UserError:
             raise
-        except (KeyError, ValueError, IndexError):
+        except KeyError, ValueError, IndexError:
             continue
         if place and place.count > 1 and 0 <= place.index < place.count:
             return place

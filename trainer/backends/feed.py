@@ -1,7 +1,6 @@
 """Feeds a dataset to the devices: this process's rows, padded, placed and prefetched."""
 
 import contextlib
-import itertools
 import queue
 import threading
 from collections.abc import Generator, Iterator
@@ -25,7 +24,7 @@ class Fed(NamedTuple):
 
 def feed(
     dataset: Dataset, backend: Backend, microbatches: int, start: int, prefetch: int
-) -> Generator[Fed, None, None]:
+) -> Generator[Fed]:
     """Pads each batch with rows of zeros until it divides among devices and microbatches.
 
     `row_ids` is added: each row's place in the global batch, or -1 for padding. Outside
@@ -78,28 +77,25 @@ def _told(shapes: dict[str, Any]) -> str:
     return ", ".join(f"{name}: {dtype}{list(shape)}" for name, (dtype, shape) in shapes.items())
 
 
-def _prefetched(batches: Iterator[Fed], depth: int) -> Generator[Fed, None, None]:
-    ready: queue.Queue[Fed | BaseException | None] = queue.Queue(depth)
-    closed = threading.Event()
+def _prefetched(batches: Iterator[Fed], depth: int) -> Generator[Fed]:
+    ready: queue.Queue[Fed | BaseException] = queue.Queue(depth)
 
     def produce() -> None:
-        try:
-            for batch in itertools.chain(batches, [None]):
-                ready.put(batch)
-                if closed.is_set():
-                    return
-        except BaseException as error:
-            ready.put(error)
+        with contextlib.suppress(queue.ShutDown):
+            try:
+                for batch in batches:
+                    ready.put(batch)
+            except BaseException as error:
+                ready.put(error)
+        ready.shutdown()
 
     producer = threading.Thread(target=produce, name="feed", daemon=True)
     producer.start()
     try:
-        while (item := ready.get()) is not None:
-            if isinstance(item, BaseException):
-                raise item
-            yield item
+        with contextlib.suppress(queue.ShutDown):
+            while not isinstance(item := ready.get(), BaseException):
+                yield item
+            raise item
     finally:
-        closed.set()
-        while producer.is_alive():
-            with contextlib.suppress(queue.Empty):
-                ready.get(timeout=0.001)
+        ready.shutdown(immediate=True)
+        producer.join()

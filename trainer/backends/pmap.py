@@ -7,7 +7,6 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ..core import compiler
 from ..core.contracts import Batch, Tree
 from .base import Backend, view_on
 
@@ -30,18 +29,7 @@ class PmapBackend(Backend):
         return jax.tree.map(lambda array: array.reshape(*shape, *array.shape[1:]), batch)
 
     def compile_update(self, step: Callable[..., Any], state: Tree) -> Callable[..., Any]:
-        mapped, options = self._map(step, donate=(0,)), compiler.options()
-        if not options or jax.process_count() > 1:
-            return mapped
-        # pmap takes the compiler's settings only when it is compiled ahead of its first call.
-        compiled = None
-
-        def update(state: Tree, batch: Batch) -> Tree:
-            nonlocal compiled
-            compiled = compiled or mapped.lower(state, batch).compile(options)  # type: ignore[attr-defined]
-            return compiled(state, batch)
-
-        return update
+        return self._map(step, donate=(0,))
 
     def compile(self, step: Callable[..., Any]) -> Callable[..., Any]:
         return self._map(step, donate=())

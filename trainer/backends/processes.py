@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import jax
 from ml_collections import ConfigDict
@@ -18,7 +18,6 @@ from ..core.errors import UserError
 from .cluster import Place
 from .lifeline import Lifeline, News
 
-T = TypeVar("T")
 _WAIT_MILLISECONDS = 7 * 24 * 3600 * 1000  # A dead peer is noticed by other means.
 _rounds: collections.Counter[str] = collections.Counter()
 _lifeline: Lifeline | None = None
@@ -123,7 +122,7 @@ def exchange(topic: str, value: Any = None) -> list[Any]:
     return found
 
 
-def on_leader(work: Callable[[], T], topic: str = "main") -> T:
+def on_leader[T](work: Callable[[], T], topic: str = "main") -> T:
     """Runs `work` in the first process only, and gives all of them its JSON result."""
     if jax.process_count() == 1:
         return work()

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ..core import compiler
 from ..core.axes import logical_axes
 from ..core.contracts import Batch, Tree
 from .base import Backend, shardings_of
@@ -42,7 +41,6 @@ class SpmdBackend(Backend):
             logical_axes(self.mesh)(step),
             out_shardings=(shardings_of(state), self.replicated),
             donate_argnums=0,
-            compiler_options=compiler.options(),
         )
 
     def compile(self, step: Callable[..., Any]) -> Callable[..., Any]:

@@ -50,7 +50,7 @@ def format_metrics(metrics: dict[str, Any]) -> str:
 def table(rows: Sequence[Sequence[Any]]) -> str:
     cells = [[f"{x:.5g}" if isinstance(x, float) else str(x) for x in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in cells)
 
 
 class Progress:

@@ -70,7 +70,7 @@ class Dataset(abc.ABC):
         """uint8 images [height, width, channels] for TensorBoard, given the first records."""
         return {}
 
-    def for_inference(self) -> "Dataset":
+    def for_inference(self) -> Dataset:
         """The same examples, with no two in one row."""
         return self
 

@@ -93,7 +93,7 @@ def read_json(path: epath.Path) -> Any:
     """The content of a file of our own, or None if it is absent or unreadable."""
     try:
         return json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
+    except FileNotFoundError, ValueError:
         return None
 
 

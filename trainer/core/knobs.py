@@ -1,11 +1,12 @@
 """Classes whose attributes are typed, checked settings."""
 
+import annotationlib
 import copy
 import dataclasses
 import enum
 import functools
-import inspect
 import os
+import sys
 import types
 import typing
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ class Role(enum.Enum):
     DATA = "names the training data, which is compared by content"
     LOCAL = "belongs to one launch and is never inherited"
     PATH = "is made absolute, so that a stored value means the same from any folder"
-    FOLDER = "is a name or a folder, and is made absolute if it is a folder"
+    FOLDER = "is a name or a path, and is made absolute if it is a folder or a JSON file"
 
 
 Files = Annotated[str | list[str] | None, Role.PATH]
@@ -62,10 +63,8 @@ class Knobs:
         """Sets a knob without counting it as the user's own override."""
         knob = self._knob(name)
         value = values.check(name, value, knob.kind)
-        is_folder = Role.FOLDER in knob.roles and value and os.path.isdir(os.path.expanduser(value))
-        super().__setattr__(
-            name, _absolute(value) if is_folder or Role.PATH in knob.roles else value
-        )
+        is_path = Role.PATH in knob.roles or (Role.FOLDER in knob.roles and _is_local(value))
+        super().__setattr__(name, _absolute(value) if is_path else value)
 
     def set_from_text(self, name: str, text: str) -> None:
         setattr(self, name, values.parse(name, text, self._knob(name).kind))
@@ -80,6 +79,11 @@ class Knobs:
     def knobs(cls) -> dict[str, Knob]:
         return _collect(cls)  # type: ignore[arg-type]
 
+    @classmethod
+    def check_names(cls) -> None:
+        """Refuses a misspelt knob. It needs no types, which a module may define further down."""
+        _refuse_misspelt(cls)
+
     def _knob(self, name: str) -> Knob:
         if name not in self.knobs():
             raise unknown(f"{type(self).__name__} knob", name, self.knobs())
@@ -88,50 +92,95 @@ class Knobs:
 
 @functools.cache
 def _collect(cls: type) -> dict[str, Knob]:
+    _refuse_misspelt(cls)
     knobs: dict[str, Knob] = {}
-    for owner in reversed(cls.__mro__):
-        hints = inspect.get_annotations(owner, eval_str=True)
-        for name in {**hints, **vars(owner)}:
-            default, hint = vars(owner).get(name), hints.get(name)
-            is_code = callable(default) or hasattr(default, "__get__")
-            if name.startswith("_") or is_code or typing.get_origin(hint) is ClassVar:
-                continue
-            if not hasattr(cls, name):
-                raise UserError(f"The knob {name} of {cls.__name__} needs a default value.")
-            extras = getattr(hint, "__metadata__", ())
-            roles = frozenset(extra for extra in extras if isinstance(extra, Role))
-            if name in knobs:
-                # A subclass that restates `int` only gives a new default: the bounds still hold.
-                first = knobs[name]
-                kind = hint if hint and typing.get_origin(hint) else first.kind
-                knobs[name] = Knob(kind, first.roles | roles, first.owner)
-            else:
-                knobs[name] = Knob(
-                    hint or (Any if default is None else type(default)), roles, owner
-                )
-    _refuse_misspelt(cls, knobs)
+    for owner, name, written in _declarations(cls):
+        hint, default = _evaluate(owner, name, written), vars(owner).get(name)
+        roles = frozenset(_roles_in(hint))
+        if first := knobs.get(name):
+            # A subclass that restates `int` only gives a new default: the bounds still hold.
+            kind = hint if typing.get_origin(hint) else first.kind
+            knobs[name] = Knob(kind, first.roles | roles, first.owner)
+        else:
+            knobs[name] = Knob(hint or (Any if default is None else type(default)), roles, owner)
     return knobs
 
 
-def _refuse_misspelt(cls: type, knobs: dict[str, Knob]) -> None:
+def _declarations(cls: type) -> Iterator[tuple[type, str, Any]]:
+    """Each class that names a knob, bases first, with the knob's annotation if it has one."""
+    unresolved = annotationlib.Format.FORWARDREF
+    for owner in reversed(cls.__mro__):
+        hints = annotationlib.get_annotations(owner, format=unresolved)
+        for name in {**hints, **vars(owner)}:
+            default, hint = vars(owner).get(name), hints.get(name)
+            if name.startswith("_") or callable(default) or hasattr(default, "__get__"):
+                continue
+            if isinstance(hint, str):
+                hint = annotationlib.ForwardRef(hint, owner=owner).evaluate(format=unresolved)
+            if ClassVar in (hint, typing.get_origin(hint)):
+                continue
+            if not hasattr(cls, name):
+                raise UserError(f"The knob {name} of {cls.__name__} needs a default value.")
+            yield owner, name, hint
+
+
+def _evaluate(owner: type, name: str, hint: Any) -> Any:
+    if hint is None:
+        return None
+    holder = types.SimpleNamespace(__annotations__={name: hint})
+    names = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+    try:
+        resolved = typing.get_type_hints(holder, names, dict(vars(owner)), include_extras=True)
+        return values.without_aliases(resolved[name])
+    except NameError as error:
+        raise UserError(
+            f"The type of the knob {name} of {owner.__name__} is unknown: {error}. Values are "
+            "checked against it, so define it outside `if TYPE_CHECKING`."
+        ) from None
+
+
+def _roles_in(hint: Any) -> Iterator[Role]:
+    for part in typing.get_args(hint):
+        yield from [part] if isinstance(part, Role) else _roles_in(part)
+
+
+def _refuse_misspelt(cls: type) -> None:
     """A new knob that the author's own methods never read was meant to be an inherited one."""
     authored = [base for base in cls.__mro__[:-1] if base.__module__.split(".")[0] != _PACKAGE]
-    read = {name for base in authored for item in vars(base).values() for name in _names_in(item)}
-    for name, knob in knobs.items():
-        if knob.owner in authored and name not in read:
-            inherited = [other for other in knobs if knobs[other].owner is not knob.owner]
+    read = {
+        name
+        for base in authored
+        for key, item in vars(base).items()
+        if not key.startswith("__annotate")  # Python's own function, which evaluates annotations.
+        for name in _names_in(item)
+    }
+    owners: dict[str, type] = {}
+    for owner, name, _ in _declarations(cls):
+        owners.setdefault(name, owner)
+    for name, owner in owners.items():
+        if owner in authored and name not in read:
+            inherited = [other for other in owners if owners[other] is not owner]
             # Methods may hand `self` to a helper, so with any method only a near miss counts.
             if not read or nearest(name, inherited, cutoff=0.8):
-                raise unknown(f"{knob.owner.__name__} knob", name, inherited, "No method reads it.")
+                raise unknown(f"{owner.__name__} knob", name, inherited, "No method reads it.")
 
 
 def _names_in(item: Any) -> Iterator[str]:
+    """The attributes that a method reads, and its strings, by which it may name a knob too."""
     for wrapper in ("fget", "func", "__wrapped__", "__code__"):
         item = getattr(item, wrapper, item)
     if isinstance(item, types.CodeType):
         yield from item.co_names
-        for constant in item.co_consts:
-            yield from _names_in(constant)
+        constants = list(item.co_consts)
+        for constant in constants:
+            if isinstance(constant, tuple | frozenset):
+                constants += constant
+            yield from [constant] if isinstance(constant, str) else _names_in(constant)
+
+
+def _is_local(name: str | None) -> bool:
+    path = os.path.expanduser(name or "")
+    return os.path.isdir(path) or (path.lower().endswith(".json") and os.path.isfile(path))
 
 
 def _absolute(value: Any) -> Any:

@@ -4,9 +4,6 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 @contextlib.contextmanager
@@ -27,6 +24,6 @@ def repeating(work: Callable[[], None], seconds: float, name: str) -> Iterator[N
         thread.join()  # Were it to free arrays while Python exits, the process would abort.
 
 
-def one_ahead(started: Iterable[T]) -> Iterator[T]:
+def one_ahead[T](started: Iterable[T]) -> Iterator[T]:
     """Yields each item once the next has been drawn, so that the next is under way meanwhile."""
     return (item for item, _ in itertools.pairwise(itertools.chain(started, [None])))  # type: ignore[misc]

@@ -3,8 +3,8 @@
 import ast
 import dataclasses
 import math
-import types
 import typing
+import warnings
 from typing import Annotated, Any, Literal
 
 from .errors import UserError
@@ -36,7 +36,13 @@ Seed = Annotated[int, Range(0, 2**32 - 1)]
 FloatName = Literal["float32", "bfloat16", "float16"]
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
-_UNIONS = (typing.Union, types.UnionType)
+_PROSE = "prose"
+Texts = Annotated[str | list[str], _PROSE]
+"""Free text, or a list of such. Text may itself stand in brackets, as `[/INST]` does."""
+
+
+class _Word(str):
+    """An unquoted item of a list or a map. The wanted type decides what it means."""
 
 
 class _Mismatch(Exception):
@@ -51,9 +57,27 @@ def check(name: str, value: Any, kind: Any) -> Any:
 def parse(name: str, text: str, kind: Any) -> Any:
     """Reads command-line text as the type `kind`. Strings need no quotes, even inside lists."""
     try:
-        return _first_fit(name, [*_literals(text), text], kind)
+        readings = [*_literals(text), *_unquoted(text), text]
+        is_one_word = type(readings[0]) is list and list(map(type, readings[0])) == [_Word]
+        if is_one_word and _is_prose(kind):
+            raise UserError(
+                f"{name}={text} could be text in brackets, or a list of one. For the text, "
+                f'write "{text!r}" with both quotes; otherwise leave the brackets out.'
+            )
+        return _first_fit(name, readings, kind)
     except RecursionError:
         raise UserError(f"The value of {name} is nested too deeply.") from None
+
+
+def without_aliases(kind: Any) -> Any:
+    """`kind`, with every name from a `type` statement replaced by what it stands for."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if isinstance(kind, typing.TypeAliasType):
+        return without_aliases(kind.__value__)
+    if isinstance(origin, typing.TypeAliasType):
+        return without_aliases(origin.__value__[arguments])
+    plain = tuple(map(without_aliases, arguments))
+    return kind if plain == arguments else origin[plain]
 
 
 def describe(kind: Any) -> str:
@@ -61,7 +85,7 @@ def describe(kind: Any) -> str:
     if origin is Annotated:
         bounds = [str(extra) for extra in arguments[1:] if isinstance(extra, Range)]
         return " ".join([describe(arguments[0]), *bounds])
-    if origin in _UNIONS:
+    if origin is typing.Union:
         return " or ".join(map(describe, arguments))
     if origin is Literal:
         return "one of " + ", ".join(map(repr, arguments))
@@ -70,21 +94,48 @@ def describe(kind: Any) -> str:
     return {type(None): "None", Ellipsis: "..."}.get(kind) or getattr(kind, "__name__", str(kind))
 
 
+def _is_prose(kind: Any) -> bool:
+    return any(part is _PROSE or _is_prose(part) for part in typing.get_args(kind))
+
+
 def _literals(text: str) -> list[Any]:
     if text.lower() in _WORDS:
         return [_WORDS[text.lower()]]
     try:
-        return [ast.literal_eval(text)]
-    except (ValueError, SyntaxError, TypeError, MemoryError):
-        pass
-    if text.startswith(("[", "{")):
-        import yaml
+        with warnings.catch_warnings(action="ignore"):  # Of escapes such as a pattern's `\.`.
+            return [ast.literal_eval(text)]
+    except ValueError, SyntaxError, TypeError, MemoryError:
+        return []
 
-        try:
-            return [yaml.safe_load(text)]
-        except yaml.YAMLError:
-            pass
-    return []
+
+def _unquoted(text: str) -> list[Any]:
+    """YAML gives the structure alone. Its own types would make 8 of `010`, and 750 of `12:30`."""
+    if not text.startswith(("[", "{")):
+        return []
+    import yaml
+
+    def read(node: yaml.Node) -> Any:
+        if isinstance(node, yaml.SequenceNode):
+            return [read(item) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return {read(key): read(item) for key, item in node.value}
+        return node.value if getattr(node, "style", None) else _Word(node.value)
+
+    try:
+        syntax = yaml.AliasToken | yaml.AnchorToken | yaml.TagToken
+        is_plain = not any(isinstance(token, syntax) for token in yaml.scan(text))
+        return [read(yaml.compose(text, yaml.BaseLoader))] if is_plain else []
+    except yaml.YAMLError, TypeError:
+        return []
+
+
+def _meaning(value: Any) -> Any:
+    """With no type to go by, a word is a number, true, false or none if it reads as one."""
+    if isinstance(value, list):
+        return [_meaning(item) for item in value]
+    if isinstance(value, dict):
+        return {str(k) if isinstance(k, _Word) else k: _meaning(v) for k, v in value.items()}
+    return [*_literals(value), str(value)][0] if isinstance(value, _Word) else value
 
 
 def _first_fit(name: str, readings: list[Any], kind: Any) -> Any:
@@ -99,13 +150,18 @@ def _first_fit(name: str, readings: list[Any], kind: Any) -> Any:
 def _convert(value: Any, kind: Any) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind is Any:
-        return value
+        return _meaning(value)
+    if isinstance(value, _Word) and origin is not Annotated:
+        is_none = type(None) in arguments and _meaning(value) is None
+        is_text = kind is str or (origin is Literal and value in arguments)
+        if is_none or origin is not typing.Union:
+            value = str(value) if is_text else _meaning(value)
     if origin is Annotated:
         value = _convert(value, arguments[0])
         ranges = [extra for extra in arguments[1:] if isinstance(extra, Range)]
         if value is None or all(value in bounds for bounds in ranges):
             return value
-    elif origin in _UNIONS:
+    elif origin is typing.Union:
         for option in arguments:
             try:
                 return _convert(value, option)
@@ -121,7 +177,7 @@ def _convert(value: Any, kind: Any) -> Any:
     elif isinstance(value, list | tuple) and origin is tuple:
         kinds = arguments[:1] * len(value) if arguments[-1] is Ellipsis else arguments
         if len(kinds) == len(value):
-            return tuple(map(_convert, value, kinds))
+            return tuple(map(_convert, value, kinds, strict=True))
     elif isinstance(value, list | tuple) and issubclass(list, origin):
         return [_convert(item, arguments[0]) for item in value]
     raise _Mismatch
@@ -135,7 +191,7 @@ def _convert_plain(value: Any, kind: type) -> Any:
     elif kind is str and hasattr(value, "__fspath__"):
         return str(value)
     elif kind in (list, tuple) and isinstance(value, list | tuple):
-        return kind(value)
+        return kind(_meaning(value))
     elif isinstance(value, kind):
-        return value
+        return _meaning(value) if kind is dict else value
     raise _Mismatch

@@ -75,7 +75,7 @@ def text_field(row: dict[str, Any], name: str) -> str:
 def json_field(row: dict[str, Any], name: str) -> Any:
     try:
         return json.loads(row[name]) if isinstance(row[name], Cell) else row[name]
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise UserError(f"{name} must be JSON, not {row[name]!r:.80}.") from None
 
 

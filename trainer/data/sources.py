@@ -38,7 +38,7 @@ class Source:
     tfds_data_dir: str | None = None
     tfds_download: bool | str = False
 
-    def mixture(self) -> list[tuple["Source", float]]:
+    def mixture(self) -> list[tuple[Source, float]]:
         """`files` may map paths to weights; otherwise it is a mixture of one."""
         shares = self.files.items() if isinstance(self.files, dict) else [(self.files, 1.0)]
         mixture = [(dataclasses.replace(self, files=spec), weight) for spec, weight in shares]

@@ -84,7 +84,7 @@ def _builder(name: str, data_dir: str | None, download: bool | str) -> Any:
     )
     try:
         return read_only_builder.builder_from_files(name, data_dir=data_dir)
-    except (registered.DatasetNotFoundError, ValueError):
+    except registered.DatasetNotFoundError, ValueError:
         if name == "mnist" and download:
             return mnist.prepare(data_dir, mnist.DOWNLOAD if download is True else download)
         if download is not True:

@@ -113,7 +113,7 @@ class Engine:
                 for index, (owner, row) in enumerate(zip(owners, rows, strict=True)):
                     own = [array[index, : len(row.targets or ())] for array in found]
                     own[2:] = [array[:, : row.top_count] for array in own[2:]]
-                    scored[owner] += map(Sampled, *(array.tolist() for array in own))
+                    scored[owner] += map(Sampled, *(array.tolist() for array in own), strict=True)
         return state._replace(pools=pools), scored
 
     def insert(

@@ -23,7 +23,7 @@ class Guide:
     def __init__(self, matcher: Any) -> None:
         self._matcher = matcher
 
-    def copy(self) -> "Guide":
+    def copy(self) -> Guide:
         return Guide(self._matcher.deep_copy())
 
     def allowed(self) -> np.ndarray:

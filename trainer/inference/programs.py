@@ -37,7 +37,7 @@ class Programs:
         pools = NamedSharding(mesh, by_heads)
         self._embed = self._compile(self._embed_tokens, whole)
         # JAX takes settings only for a whole program, which a fused layer is not.
-        options = compiler.options(fuse_sums=True)
+        options = compiler.fused_sums()
         own_options = None if fuse_layers else options
         self._layer = self._compile(self._run_layer, (whole, pools), "pool", own_options)
         self.forward: Any = self._forward

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from ..core.errors import UserError
 from ..core.knobs import Files, Knobs
-from ..core.values import Count, Natural, Range
+from ..core.values import Count, Natural, Range, Texts
 
 MAX_TOP_LOGPROBS = 32
 
@@ -24,7 +24,7 @@ class Sampling(Knobs):
     banned_tokens: list[Natural] = []
     eos_ids: list[Natural] | None = None
     ignore_eos: bool = False
-    stop: str | list[str] | None = None
+    stop: Texts | None = None
     json_schema: dict[str, Any] | str | None = None
     logprobs: bool = False
     prompt_logprobs: bool = False

@@ -43,15 +43,15 @@ class Experiment(Knobs):
     tfds_data_dir: Annotated[str | None, Role.PATH] = None
     tfds_download: Annotated[bool | str, Role.PATH] = False
 
-    def task(self) -> "fdl.Config":
+    def task(self) -> fdl.Config:
         """The config of a `Task`."""
         raise UserError(f"{type(self).__name__} must define task().")
 
-    def datasets(self) -> Sequence["fdl.Config"]:
+    def datasets(self) -> Sequence[fdl.Config]:
         """Configs of `Dataset`s: one to train on, and any number to evaluate on."""
         return []
 
-    def decoder_datasets(self) -> Sequence["fdl.Config"]:
+    def decoder_datasets(self) -> Sequence[fdl.Config]:
         return []
 
     def skip_downloads(self) -> None:

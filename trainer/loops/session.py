@@ -93,7 +93,7 @@ class Session:
         drawn = self.backend.create(draw, missing, None, self.experiment.seed) if missing else {}
         return trees.fill(self.layout, given | drawn)
 
-    def feed(self, dataset: Dataset, start: int = 0) -> tuple[Generator[Fed, None, None], int]:
+    def feed(self, dataset: Dataset, start: int = 0) -> tuple[Generator[Fed], int]:
         """The dataset's batches on the devices, and the number of microbatches in each."""
         rows = -(-dataset.batch_size // self.backend.row_shards)
         count = self.experiment.microbatches

@@ -67,7 +67,7 @@ class Shelf:
         is_live = processes.is_leader() and self.job.training_finished() is False
         return self.job.followed(lambda: -1) if is_live else contextlib.nullcontext()
 
-    def follow(self) -> Generator[int, None, None]:
+    def follow(self) -> Generator[int]:
         """Every step, oldest first, as it appears, until the trainer has finished."""
         runtime, last = self._launch.runtime, -1
         if not (self.root if self._launch.restore_checkpoint_dir else self.job.folder).exists():

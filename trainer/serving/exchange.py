@@ -59,7 +59,7 @@ class Exchange(Response):
             await self._answer(call, await asyncio.to_thread(self._prepare, call), receive)
             status = 200
             self._service.metrics.duration.observe(time.monotonic() - self._began)
-        except (ClientDisconnect, TimeoutError):
+        except ClientDisconnect, TimeoutError:
             status = 499
         except Refusal as refusal:
             status = refusal.status

@@ -1,8 +1,11 @@
 import os
+import pathlib
+import warnings
 
 import pytest
 from meshloop.configs import lm
-from meshloop.trainer.core import hardware
+from meshloop.registry import load_module
+from meshloop.trainer.core import hardware, values
 from meshloop.trainer.core.runtime import cache_folder, make_runtime
 
 import meshloop
@@ -106,3 +109,103 @@ def test_only_known_devices_have_a_peak():
     assert hardware.peak_flops("NVIDIA H100 80GB HBM3") == 989e12
     assert hardware.peak_flops("NVIDIA H100 NVL") is None
     assert hardware.peak_flops("cpu") is None
+
+
+def test_an_annotated_knob_that_nothing_reads_is_refused():
+    class Unread(lm.Quickstart):
+        lr: float = 0.1
+
+    with pytest.raises(meshloop.UserError, match=r"'lr'.*No method reads it"):
+        Unread()
+
+
+def test_a_knob_may_be_read_by_its_name():
+    class TwoSets(lm.Quickstart):
+        ood_eval_files: str = "a.txt"
+
+        def datasets(self):
+            return [*super().datasets(), self.text_dataset("ood", "ood_eval_files")]
+
+    assert TwoSets(ood_eval_files="b.txt").datasets()[-1].source.files == "b.txt"
+
+
+ANNOTATED = """
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+import meshloop
+from meshloop.configs import lm
+if TYPE_CHECKING:
+    from decimal import Decimal
+
+type Width = int
+type Many[T] = list[T] | None
+
+@meshloop.register
+class Known(lm.Quickstart):
+    width: Width = 1
+    widths: Many[Width] = None
+    kind: Later = "a"
+    _private: Decimal | None = None
+    shared: ClassVar[Decimal]
+
+    def task(self):
+        return self.width, self.widths, self.kind
+
+@meshloop.register
+class Unknown(Known):
+    price: Decimal | None = None
+
+    def datasets(self):
+        return self.price
+
+type Later = Annotated[Literal["a", "b"], meshloop.Role.WEIGHTS]
+"""
+
+
+@pytest.mark.parametrize("as_strings", [False, True])
+def test_aliases_and_later_names_are_types_like_any_other(as_strings):
+    name = f"annotated_{as_strings:d}"
+    future = "from __future__ import annotations" * as_strings
+    pathlib.Path(f"{name}.py").write_text(future + ANNOTATED)
+    load_module(f"{name}.py")
+    known = meshloop.get_model(f"{name}.Known")()
+    for knob, text in {"width": "3", "widths": "[4, 5]", "kind": "b"}.items():
+        known.set_from_text(knob, text)
+    assert known.task() == (3, [4, 5], "b")
+    assert known.knobs()["kind"].roles == {meshloop.Role.WEIGHTS}
+    with pytest.raises(meshloop.UserError, match="width must be int"):
+        known.set_from_text("width", "wide")
+    with pytest.raises(meshloop.UserError, match=r"knob price of Unknown.*Decimal"):
+        meshloop.get_model(f"{name}.Unknown")()
+
+
+def test_a_pattern_with_an_escape_gives_no_warning():
+    experiment = lm.Quickstart()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        experiment.set_from_text("warm_start_rules", r"{'layer_3\.': 'layer_2.'}")
+    assert experiment.warm_start_rules == {r"layer_3\.": "layer_2."}
+    assert not caught
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "value"),
+    [
+        ("{A: 010, B: 12:30}", dict[str, str | int], {"A": "010", "B": "12:30"}),
+        ("[no, 1.50, 2001-01-02, null]", list[str], ["no", "1.50", "2001-01-02", "null"]),
+        ("[1e3, 2, none, '3']", list[int | str | None], [1000, 2, None, "3"]),
+        ("{type: string, maxLength: 3}", dict, {"type": "string", "maxLength": 3}),
+        ("[*.txt]", str | list[str], "[*.txt]"),
+        ("[&more, b]", values.Texts, "[&more, b]"),
+        ("[INST] Hi [/INST]", values.Texts, "[INST] Hi [/INST]"),
+        ("'[/INST]'", values.Texts, "[/INST]"),
+        ("['laughs']", values.Texts, ["laughs"]),
+        ("[one, two]", values.Texts, ["one", "two"]),
+    ],
+)
+def test_an_unquoted_item_is_read_as_the_wanted_type(text, kind, value):
+    assert values.parse("knob", text, kind) == value
+
+
+@pytest.mark.parametrize(("knob", "text"), [("stop", "[/INST]"), ("prompts", "[laughs]")])
+def test_text_never_loses_its_brackets(knob, text):
+    with pytest.raises(meshloop.UserError, match="text in brackets, or a list of one"):
+        lm.Quickstart().set_from_text(knob, text)
