@@ -36,7 +36,8 @@ class Finetune(LanguageModel):
 
     def tokenizer_config(self) -> fdl.Config | None:
         if self.tokenizer:
-            return super().tokenizer_config()
+            config = super().tokenizer_config()
+            return config and fdl.copy_with(config, model=self.pretrained)
         return fdl.Config(assets.pretrained_tokenizer, self.weights(), self.assets, self.add_bos)
 
     def task(self) -> fdl.Config:

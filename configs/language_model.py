@@ -1,10 +1,11 @@
 """The base classes of the built-in language models: their knobs, and the configs that follow."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import fiddle as fdl
 
 from ..trainer.core import hardware
+from ..trainer.core.errors import UserError
 from ..trainer.core.knobs import Files, Role
 from ..trainer.core.values import Count, Natural, NonNegative, Positive, Texts
 from ..trainer.data.prompts import PromptSet
@@ -30,7 +31,7 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
     eval_files: Files = None
     decode_files: Files = None
     prompts: Texts = []
-    token_dtype: Literal["uint16", "uint32"] = "uint16"
+    token_dtype: Literal["uint16", "uint32", "int32", "int64"] = "uint16"
     packing: bool = True
     seq_len: Annotated[Count | None, Role.KEPT] = None
     tokenizer: Annotated[str | None, WEIGHTS, Role.FOLDER] = "byte"
@@ -44,6 +45,11 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
     lora_alpha: Annotated[Positive | None, WEIGHTS] = None
     lora_targets: Annotated[list[LoraTarget], WEIGHTS] = list(LORA_TARGETS)
     prefix_length: Annotated[Natural, WEIGHTS] = 0
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "prompts" and value and "decode_files" not in self.overridden():
+            self.decode_files = None  # Or one that a checkpoint or a class names would win.
 
     def architecture(self) -> fdl.Config:
         raise NotImplementedError
@@ -85,6 +91,8 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
         ]
 
     def decoder_datasets(self) -> list[fdl.Config]:
+        if self.decode_files and self.prompts and self.overridden() >= {"prompts", "decode_files"}:
+            raise UserError("prompts and decode_files are both set. Leave one out.")
         source = self.source("decode_files")
         return [fdl.Config(PromptSet, name="prompts", source=source, prompts=as_list(self.prompts))]
 

@@ -12,7 +12,7 @@ from ..trainer.tasks.learner import Learner
 
 
 class Recipe(Experiment):
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], Role.DTYPE] = "auto"
     dropout: Fraction = 0.0
     columns: Annotated[dict[str, str], Role.DATA] = {}
 
@@ -43,6 +43,7 @@ class Recipe(Experiment):
             columns=self.columns,
             tfds_data_dir=self.tfds_data_dir,
             tfds_download=self.tfds_download,
+            assets=self.assets,
         )
 
 

@@ -28,6 +28,9 @@ _TRAIN_FLAGS = (
 )
 
 
+_PASS_FLAGS = ("recompute",)
+
+
 def train_and_evaluate(model: Model, job_log_dir: Folder = None, **flags: Any) -> Record:
     """Trains, or resumes. Returns the last step's metrics."""
     return train.train_and_evaluate(*begin(model, job_log_dir, flags, _TRAIN_FLAGS))
@@ -36,15 +39,17 @@ def train_and_evaluate(model: Model, job_log_dir: Folder = None, **flags: Any) -
 def evaluate(model: Model, job_log_dir: Folder = None, **flags: Any) -> dict[str, list[Record]]:
     """Evaluates every kept checkpoint. Returns each dataset's metrics, a row for each step."""
     return follow.run_passes(
-        *begin(model, job_log_dir, flags), "eval", evaluation.evaluations, once=False
+        *begin(model, job_log_dir, flags, _PASS_FLAGS), "eval", evaluation.evaluations, once=False
     )
 
 
 def decode(
     model: Model, job_log_dir: Folder = None, *, once: bool = False, **flags: Any
 ) -> dict[str, list[Record]]:
-    """Decodes with every kept checkpoint or, with `once`, the newest."""
-    return follow.run_passes(*begin(model, job_log_dir, flags), "decode", decoding.decodings, once)
+    """Decodes with every kept checkpoint or, with `once`, the best or the newest."""
+    return follow.run_passes(
+        *begin(model, job_log_dir, flags, _PASS_FLAGS), "decode", decoding.decodings, once
+    )
 
 
 def export(
@@ -56,7 +61,7 @@ def export(
     export_dtype: str = "float32",
     **flags: Any,
 ) -> None:
-    """Writes the newest checkpoint, or the named step, as a Hugging Face folder."""
+    """Writes the named step, the best or the newest as a Hugging Face folder."""
     if not output_dir:
         raise UserError("Export needs --output_dir.")
     values.check("export_dtype", export_dtype, values.FloatName)
@@ -76,7 +81,9 @@ def infer(
     """Writes what a model's method gives for each example of the evaluation sets."""
     values.check("output_format", output_format, Literal["jsonl", "parquet"])
     passes = functools.partial(inferences, method=method, suffix=output_format)
-    return follow.run_passes(*begin(model, job_log_dir, flags), "eval", passes, once=True)
+    return follow.run_passes(
+        *begin(model, job_log_dir, flags, _PASS_FLAGS), "eval", passes, once=True
+    )
 
 
 def sweep(

@@ -1,6 +1,5 @@
 """The command line: from flags to a mode, and from its outcome to an exit status."""
 
-import contextlib
 import errno
 import functools
 import gc
@@ -14,7 +13,7 @@ from typing import Any
 
 from . import flags
 from .trainer.backends import startup
-from .trainer.core import values
+from .trainer.core import code, files, imports, values
 from .trainer.core.errors import Preempted, RunError
 from .trainer.core.runtime import make_runtime
 
@@ -25,6 +24,7 @@ _HELP = {"-h", "-help", "--help", "--helpfull", "--helpshort"}
 
 def main() -> None:
     gc.set_threshold(50_000)  # Imports and tracing make many objects, and little garbage.
+    imports.own_process()
     status, reason = _outcome(sys.argv[1:], _stop_at_signals)
     if status not in (0, Preempted.exit_status) and _is_in_cluster():
         _leave(reason, status)  # An orderly exit would wait for peers that wait for this one.
@@ -73,6 +73,7 @@ def _is_in_cluster() -> bool:
 
 
 def _leave(reason: str, status: int) -> None:
+    files.remove_drafts()
     if leave := getattr(sys.modules.get(_PROCESSES), "leave", None):
         leave(reason, status)
     os._exit(status)
@@ -86,7 +87,7 @@ def _dispatch(arguments: list[str], before_a_loop: Callable[[], None]) -> int:
     command = flags.parse([argument for argument in arguments if argument not in _HELP])
     given = dict(command.flags)
     runtime = make_runtime(None if command.mode == "launch" else command.runtime)
-    if command.mode in (*flags.LOOPS, "serve"):
+    if command.mode in (*flags.LOOPS, "serve", "export", "verify"):
         before_a_loop()
     if runtime.tune_allocator:
         startup.tune_allocator()
@@ -138,17 +139,5 @@ def _dispatch(arguments: list[str], before_a_loop: Callable[[], None]) -> int:
         "sweep": functools.partial(api.sweep, space=command.space),
     }
     mode = modes.get(command.mode) or getattr(api, command.mode)
-    mode(experiment, runtime=runtime, started_at=_launched_at(), **given)
+    mode(experiment, runtime=runtime, started_at=code.launched_at(), **given)
     return 0
-
-
-def _launched_at() -> float:
-    """When this process began, imports included."""
-    with contextlib.suppress(OSError, AttributeError), open("/proc/self/stat") as file:
-        ticks = int(file.read().rpartition(")")[2].split()[19])
-        return (
-            time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
-        )
-    import psutil
-
-    return psutil.Process().create_time()

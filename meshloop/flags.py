@@ -12,7 +12,7 @@ MODES = {
     "train": "train, or resume from the job's newest intact checkpoint",
     "eval": "evaluate every kept checkpoint, following a live trainer",
     "decode": "decode with every kept checkpoint, following a live trainer",
-    "decode_once": "decode with the newest checkpoint, or the named step",
+    "decode_once": "decode with one step: the named one, the best or the newest",
     "infer": "write what a model's method gives for each example",
     "export": "write a Hugging Face folder",
     "serve": "answer OpenAI's HTTP protocol",
@@ -34,7 +34,8 @@ _FLAGS: dict[str, tuple[Any, Sequence[str], str]] = {
     "module": (flags.DEFINE_multi_string, tuple(MODES), "A file or module with experiments."),
     "job_log_dir": (_TEXT, _WITH_MODEL, "The job folder; runs/<model> by default."),
     "restore_checkpoint_dir": (_TEXT, _READERS, "Read another job's checkpoints."),
-    "restore_checkpoint_step": (_INT, _READERS, "Read this step, not the newest."),
+    "restore_checkpoint_step": (_TEXT, _READERS, "The step to read: a number, best or latest."),
+    "recompute": (_BOOL, ["eval", "decode", "decode_once", "infer"], "Ignore stored results."),
     "eval_on_test": (_BOOL, ["train"], "Evaluate while training."),
     "decode_during_train": (_BOOL, ["train"], "Decode while training."),
     "checkpoint_todelete_subdir": (_TEXT, ["train"], "Move old checkpoints here; delete none."),
@@ -121,6 +122,8 @@ def parse(arguments: Sequence[str]) -> Command:
     if mode not in MODES:
         raise unknown("mode", mode, MODES, f"The modes are {', '.join(MODES)}.")
     given = {name: value for name, value in given.items() if value is not False}
+    if (step := str(given.get("restore_checkpoint_step"))).isdecimal():
+        given["restore_checkpoint_step"] = int(step)
     launched = given.get("launch_mode", "train") if mode == "launch" else mode
     if mode == "launch" and launched not in LOOPS:
         raise UserError(f"--launch_mode must be one of {', '.join(LOOPS)}, not {launched!r}.")

@@ -8,13 +8,14 @@ from typing import Any
 from .start import Folder, Model, begin_with_knobs
 from .trainer.core.contracts import Record
 from .trainer.core.errors import UserError, unknown
+from .trainer.data import conversation
 from .trainer.inference.generator import ROW_SETTINGS
 from .trainer.loops import decode as decoding
 from .trainer.loops import follow
 
 
 class Predictor:
-    """Generates text from a job's newest checkpoint, or from pretrained weights.
+    """Generates text from a job's best or newest checkpoint, or from pretrained weights.
 
     Keywords that are not flags set knobs: `Predictor("hf.Pretrained", pretrained="gpt2")`. The
     methods take any sampling knob, and `seed`, as keywords. Use one from one thread at a time.
@@ -72,7 +73,10 @@ def _row(prompt: Any, settings: Mapping[str, Any]) -> Record:
     if not isinstance(prompt, dict):
         is_chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
         prompt = {"messages" if is_chat else "prompt": prompt}
-    row, known = {**settings, **prompt}, ("prompt", "messages", "image", "id", *ROW_SETTINGS)
+    row, known = (
+        {**settings, **prompt},
+        ("prompt", "messages", "image", "id", *conversation.FIELDS, *ROW_SETTINGS),
+    )
     for name in row.keys() - set(known):
         raise unknown("sampling setting", name, known)
     if not row.keys() & {"prompt", "messages"}:

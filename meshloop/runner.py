@@ -11,7 +11,7 @@ from .trainer.loops import follow
 
 
 class InferenceRunner:
-    """A job's newest weights and its key, without the optimizer. Other keywords are flags or knobs.
+    """A job's best or newest weights, without the optimizer. Other keywords are flags or knobs.
 
     `dtype` is that of float weights and inputs. A partition is `full` (rows over all devices),
     `batch` (over the batch axes), `replicated`, a `PartitionSpec`, or a prefix tree of these.

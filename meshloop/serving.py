@@ -7,9 +7,10 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 import jax
+from ml_collections import ConfigDict
 
 from .start import Folder, Model, begin
-from .trainer.checkpoints.format import Damaged
+from .trainer.backends import processes
 from .trainer.core import console
 from .trainer.core.contracts import Record
 from .trainer.core.errors import RunError, UserError
@@ -50,7 +51,8 @@ def serve(
             raise UserError("A server is one process; it uses all of that machine's devices.")
         if follow_checkpoints and shelf.named_step is not None:
             raise UserError("--follow_checkpoints cannot follow a single, named step.")
-        session, weights = follow.open_weights(experiment, launch)
+        sessions = follow.Sessions(experiment, launch)
+        session, weights = follow.open_weights(experiment, launch, sessions=sessions)
         console.say(f"{session.describe()}\nCompiling ...")
         closing = threading.Event()
 
@@ -61,12 +63,15 @@ def serve(
         engines = worker.Worker(functools.partial(_generator, session, weights), give_up)
         stack.callback(engines.close)
         guides.vocabulary(engines.generator.tokenizer)
-        names, room = _names(experiment), launch.runtime.max_queue
+        names, room = _names(session.experiment), launch.runtime.max_queue
         server = app.make_server(
-            exchange.Service(engines, metrics.Metrics(engines), names, defaults, room)
+            exchange.Service(engines, metrics.Metrics(engines), names, defaults, room),
+            launch.runtime.shutdown_seconds,
         )
         if follow_checkpoints:
-            watch = functools.partial(_follow, session, shelf, engines, weights.id, closing)
+            watch = functools.partial(
+                _follow, sessions, shelf, launch.runtime, engines, weights.id, closing
+            )
             watcher = threading.Thread(target=watch, name="follow", daemon=True)
             watcher.start()
             stack.callback(watcher.join)
@@ -105,20 +110,31 @@ def _names(experiment: Experiment) -> list[str]:
 
 
 def _follow(
-    session: Session, shelf: Shelf, engines: Worker, seen: str, closing: threading.Event
+    sessions: follow.Sessions,
+    shelf: Shelf,
+    runtime: ConfigDict,
+    engines: Worker,
+    seen: str,
+    closing: threading.Event,
 ) -> None:
     complaint = ""
-    while not closing.wait(session.runtime.poll_seconds):
+    while not closing.wait(runtime.poll_seconds):
         try:
-            newest = shelf.open(max(shelf.steps()), verify=False) if shelf.steps() else None
-            if newest and newest.manifest.id != seen:
-                seen = newest.manifest.id
+            if not shelf.steps():
+                continue
+            with console.muted():
+                checkpoint, latest = shelf.choose(prefer_best=True, verify=False)
+            if checkpoint.manifest.id != seen:
+                seen = checkpoint.manifest.id
                 with shelf.held():
-                    weights = session.weights(shelf.open(newest.step))
+                    checkpoint.verify(processes.exchange)
+                    session = sessions.of(checkpoint, latest)
+                    weights = session.weights(checkpoint)
+                decode.decode_settings(session)  # A model that cannot decode is not swapped in.
                 engines.swap(functools.partial(_generator, session, weights))
                 del weights
-                console.say(f"Serving step {newest.step} from the next request on.")
-        except (Damaged, UserError, OSError, ValueError) as error:
+                console.say(f"Serving step {checkpoint.step} from the next request on.")
+        except (RunError, OSError, ValueError) as error:
             if str(error) != complaint:
                 complaint = str(error)
                 console.say(f"Staying with step {engines.step}. {error}")

@@ -7,12 +7,12 @@ from typing import Any
 
 from . import registry
 from .trainer.backends import cluster, processes, startup
-from .trainer.core import console
+from .trainer.core import console, values
 from .trainer.core.contracts import Assets
 from .trainer.core.errors import unknown
 from .trainer.core.runtime import make_runtime
 from .trainer.loops.experiment import Experiment
-from .trainer.loops.job import Job, Launch
+from .trainer.loops.job import Job, Launch, Step
 
 Model = str | Experiment | type[Experiment]
 Folder = str | os.PathLike[str] | None
@@ -45,6 +45,7 @@ def begin(
         experiment.tfds_data_dir = flags.pop("tfds_data_dir")
     if "restore_checkpoint_dir" in flags:
         flags["restore_checkpoint_dir"] = os.fspath(flags["restore_checkpoint_dir"])
+    values.check("restore_checkpoint_step", flags.get("restore_checkpoint_step"), Step | None)
     runtime = make_runtime(flags.pop("runtime", None))
 
     place = cluster.from_flags(*(flags.pop(name, None) for name in _PLACE_FLAGS))

@@ -58,4 +58,5 @@ def _load_file(path: pathlib.Path) -> None:
             f"--module: {path.name} would hide the library '{spec.name}'. Rename the file."
         )
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # Python's cached bytecode misses an edit of the same length within the same second.
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))

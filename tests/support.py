@@ -149,7 +149,7 @@ def checkpoint_path(job, step):
 
 def arrays(job, step):
     checkpoint = Checkpoint(checkpoint_path(job, step))
-    device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    device = jax.sharding.make_single_device_sharding(jax.devices()[0])
     wanted = {
         name: jax.ShapeDtypeStruct(tuple(shape), dtype, sharding=device)
         for name, (shape, dtype) in checkpoint.manifest.arrays.items()

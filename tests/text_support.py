@@ -17,6 +17,11 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
 
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
 
 @functools.cache
 def _trained(style):
@@ -85,3 +90,20 @@ def segments(found):
                     (batch["inputs"][row, inside].tolist(), batch["targets"][row, scored].tolist())
                 )
     return result
+
+
+def byte_tokenizer(template, special=("<|im_start|>", "<|im_end|>"), added=(), **settings):
+    """One token for each byte, and then the given ones."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(models.BPE({piece: n for n, piece in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": "<|endoftext|>",
+    } | settings
+    core.add_special_tokens(["<|endoftext|>", *special])
+    core.add_tokens(list(added))
+    settings = json.dumps(settings | ({"chat_template": template} if template else {}))
+    files = {"tokenizer.json": core.to_str(), "tokenizer_config.json": settings}
+    return from_spec({"kind": "hub", "files": files})

@@ -159,3 +159,18 @@ def test_a_job_and_its_data_live_in_a_bucket(bucket):
     assert scores[-1] == metrics("local", "eval_test_validation")[-1]
     assert len(rows("decoder_out/prompts/decoder_out_6_shard_0.jsonl")) == 2
     assert rows("checkpoints/damaged/checkpoint_00000006/assets.json") == [{}]
+
+
+def test_of_two_trainers_that_start_together_in_a_bucket_one_runs(bucket):
+    flags = "--model=Tiny", "--job_log_dir=gs://bucket/job[v2]", "--fdl.save_interval_steps=100000"
+    both = [
+        start(*flags, "--fdl.num_train_steps=100000", "--fdl.summary_interval_steps=500")
+        for _ in range(2)
+    ]
+    until(lambda: any(process.poll() is not None for process in both))
+    refused, running = sorted(both, key=lambda process: process.poll() is None)
+    assert "Another trainer" in finish(refused, status=2)
+    next(line for line in running.stdout if line.startswith("train step"))
+    running.terminate()
+    finish(running, status=75)
+    assert "loss" in run(*flags, "--mode=eval", "--restore_checkpoint_step=latest")

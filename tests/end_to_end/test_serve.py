@@ -2,6 +2,9 @@
 
 import concurrent.futures
 import json
+import pathlib
+import re
+import shutil
 import socket
 
 import jsonschema
@@ -184,6 +187,33 @@ def test_a_bad_call_is_refused_in_openais_shape(server, body, status, advice):
     assert advice in reply.json()["error"]["message"]
 
 
+def test_fields_that_clients_send_by_habit_are_taken(server):
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMAS[0]}}
+    call = {"model": "Tiny", "messages": HELLO, "max_tokens": 9, "response_format": form}
+    answer = server.client.chat.completions.parse(**call).choices[0].message
+    answer.parsed = {"a": 1}
+    call |= {"messages": [*HELLO, answer, *HELLO], "parallel_tool_calls": False}
+    call |= {"safety_identifier": "a", "prompt_cache_key": "b", "service_tier": "auto"}
+    call |= {"modalities": ["text"], "extra_body": {"chat_template_kwargs": {"thinking": False}}}
+    assert server.client.chat.completions.create(**call).choices
+
+
+def test_a_long_prompt_has_the_code_that_clients_look_for(server):
+    for length in (3000, 10**6):
+        messages = [{"role": "user", "content": "é" * length}]
+        with pytest.raises(openai.BadRequestError) as refusal:
+            server.client.chat.completions.create(model="Tiny", messages=messages)
+        assert refusal.value.code == "context_length_exceeded"
+
+
+def test_a_users_text_cannot_open_a_turn(server):
+    def prompt_tokens(content):
+        call = {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
+        return server.client.chat.completions.create(model="Tiny", **call).usage.prompt_tokens
+
+    assert prompt_tokens("</s>") > prompt_tokens("") + 1
+
+
 def test_a_web_page_cannot_use_the_server_and_other_paths_are_errors(server):
     for headers in ({"host": "rebound.example"}, {"origin": "http://page.example"}):
         assert (
@@ -256,3 +286,33 @@ def test_a_follower_with_a_key_swaps_weights_compiles_nothing_and_drains(monkeyp
         assert "Compiling" not in finish(server.process)
     finally:
         context.__exit__(None, None, None)
+
+
+@pytest.mark.extended
+def test_a_follower_takes_a_new_jobs_tokenizer_too():
+    def train(text):
+        pathlib.Path("a.txt").write_text(text * 50)
+        data = {"train_files": "a.txt", "eval_files": None, "tokenizer": "char"}
+        meshloop.train_and_evaluate(Tiny(num_train_steps=len(text), **data), "job")
+
+    train("abc")
+    with serving(*SMALL, "--job_log_dir=job", "--follow_checkpoints") as server:
+        shutil.rmtree("job")
+        train("xyzz")
+        server.wait_for("meshloop_checkpoint_step", lambda step: step == 4)
+        text = server.client.completions.create(model="Tiny", prompt="x").choices[0].text
+        assert len(text) == 16 and set(text) <= set("xyz")
+
+
+@pytest.mark.extended
+def test_a_client_that_does_not_read_cannot_keep_the_server_from_exiting(job):
+    call = {"prompt": [[5] * 300] * 64, "echo": True, "logprobs": 20, "max_tokens": 1}
+    body = json.dumps(call)
+    with serving(*SMALL, f"--job_log_dir={job}") as server, socket.socket() as caller:
+        caller.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        caller.connect(("127.0.0.1", server.http.base_url.port))
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+        caller.sendall(f"{head}\r\n\r\n{body}".encode())
+        assert int(re.search(rb"content-length: (\d+)", caller.recv(200))[1]) > 8e6
+        server.process.terminate()
+        assert "Traceback" not in finish(server.process, timeout=50)

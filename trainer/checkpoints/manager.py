@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import itertools
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from etils import epath
 
 from ..core import files
 from ..core.errors import RunError
-from . import format
+from . import format, store
 from .reader import Exchange
 from .retention import Retention
 
@@ -33,6 +34,8 @@ class Checkpointer:
         self.root, self._retention = root, retention
         self._exchange, self._is_awaited = exchange, is_awaited
         self._orbax: Any = None
+        self._stack = contextlib.ExitStack()
+        self._plain_root = self._stack.enter_context(store.plain_name(root))
         self._worker = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
         self._pending: concurrent.futures.Future[None] | None = None
 
@@ -52,9 +55,7 @@ class Checkpointer:
             # Weights barely compress, and trying takes several times as long as writing.
             handler = ocp.PyTreeCheckpointHandler(use_compression=False)
             self._orbax = self._orbax or ocp.AsyncCheckpointer(handler)
-            self._orbax.save(
-                draft / format.STATE, args=ocp.args.PyTreeSave(dict(arrays)), force=True
-            )
+            self._orbax.save(self._state(draft), args=ocp.args.PyTreeSave(dict(arrays)), force=True)
         self._pending = self._worker.submit(self._commit, draft, manifest, assets)
 
     def check(self) -> None:
@@ -74,12 +75,18 @@ class Checkpointer:
             self._worker.shutdown()
             if self._orbax:
                 self._orbax.close()
+            self._stack.close()
+
+    def _state(self, draft: epath.Path) -> epath.Path:
+        return self._plain_root / draft.name / format.STATE
 
     def _commit(self, draft: epath.Path, manifest: format.Manifest, assets: dict[str, Any]) -> None:
         leader = jax.process_index() == 0
         with _saving(manifest.step):
             self._orbax.wait_until_finished()
             if leader:
+                store.merge(self._state(draft))
+                store.check_opens(self._state(draft), manifest.arrays)
                 files.write_json(draft / format.ASSETS, assets)
             names = self._exchange("save", format.list_files(draft) if leader else None)[0]
             own = names[jax.process_index() :: jax.process_count()]
@@ -114,21 +121,25 @@ class Checkpointer:
                 (folder / format.MANIFEST).unlink()
                 folder.rmtree()
             else:
-                folder.rename(folder.with_suffix(_UNFINISHED)).rmtree()
+                files.remove(folder.rename(folder.with_suffix(_UNFINISHED)))
 
 
 def move_aside(folder: epath.Path, into: epath.Path) -> epath.Path:
     files.make_folder(into)
     names = (folder.name + (f".{n}" if n else "") for n in itertools.count())
     target = next(into / name for name in names if not (into / name).exists())
-    folder.rename(target)
+    if os.path.islink(folder):  # A relative link would lead nowhere from its new place.
+        os.symlink(os.path.realpath(folder), target)
+        os.unlink(folder)
+    else:
+        folder.rename(target)
     return target
 
 
 def clear_unfinished(root: epath.Path) -> None:
     """Removes what a killed trainer was writing or deleting. Only a trainer may call it."""
-    for folder in root.glob(f"checkpoint_*{_UNFINISHED}"):
-        folder.rmtree()
+    for folder in files.matching(root, f"checkpoint_*{_UNFINISHED}"):
+        files.remove(folder)
     if files.is_remote(root):  # There, one cannot be told from a step that lost its manifest.
         for folder in root.iterdir():
             if format.step_of(folder) is not None and not (folder / format.MANIFEST).exists():

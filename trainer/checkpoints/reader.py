@@ -1,6 +1,8 @@
 """Opens a checkpoint, and restores any of its arrays into any sharding."""
 
-from collections.abc import Callable, Mapping
+import collections
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,8 +10,9 @@ from etils import epath
 
 from ..core import files, trees
 from ..core.errors import UserError
-from . import format
+from . import format, store
 
+_BYTES_READ_TOGETHER = 2**30
 Exchange = Callable[[str, Any], list[Any]]
 """Takes a topic and this process's value; returns the values of all processes."""
 
@@ -20,10 +23,10 @@ class Checkpoint:
         self.manifest = format.read_manifest(path)
         self.step = self.manifest.step
 
-    def verify(self, exchange: Exchange) -> None:
+    def verify(self, exchange: Exchange, only: Sequence[str] = ()) -> None:
         """Raises `Damaged` in every process if any file differs. They share the reading."""
         expected = self.manifest.checksums
-        share = sorted(expected)[jax.process_index() :: jax.process_count()]
+        share = sorted(only or expected)[jax.process_index() :: jax.process_count()]
         found = format.checksums(self.path, share)
         faults = [
             f"{name} is {'missing' if found[name] == 'missing' else 'altered'}"
@@ -53,15 +56,40 @@ class Checkpoint:
                 )
         item = trees.with_float_dtype(dict(wanted), dtype)
         restore_args = ocp.checkpoint_utils.construct_restore_args(item)
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as orbax:
-            args = ocp.args.PyTreeRestore(item, restore_args=restore_args, partial_restore=True)
-            return orbax.restore(self.path / format.STATE, args=args)
+        args = ocp.args.PyTreeRestore(item, restore_args=restore_args, partial_restore=True)
+        with (
+            store.readable(self.path) as state,
+            ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as orbax,
+        ):
+            return orbax.restore(state, args=args)
+
+    def read_through(self) -> None:
+        """Restores every array, a part at a time, and raises `Damaged` if one does not open."""
+        device = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
+        parts: dict[int, dict[str, Any]] = collections.defaultdict(dict)
+        total = 0
+        for name, (shape, dtype) in self.manifest.arrays.items():
+            array = jax.ShapeDtypeStruct(tuple(shape), dtype, sharding=device)
+            parts[total // _BYTES_READ_TOGETHER][name] = array
+            total += array.size * array.dtype.itemsize
+        try:
+            for part in parts.values():
+                self.restore(part)
+        except format.Damaged:
+            raise
+        except Exception as error:  # Orbax raises nothing more specific.
+            reason = str(error).partition("\n")[0]
+            raise format.Damaged(self.path, f"it does not open ({reason:.200})") from None
 
 
 def locate(path: str) -> tuple[epath.Path, int | None]:
     """The checkpoints folder, and perhaps the step, that a user's path means. It may name a job
     folder, its `checkpoints` or a single step."""
     root = files.resolve(path)
+    if os.path.islink(link := os.path.abspath(os.path.expanduser(path))):
+        # A step may be a link to a folder of any name.
+        named = files.resolve(os.path.dirname(link)) / os.path.basename(link)
+        root = root if format.step_of(named) is None else named
     if format.step_of(root) is not None:
         return root.parent, format.step_of(root)
     return (root / "checkpoints" if (root / "checkpoints").is_dir() else root), None

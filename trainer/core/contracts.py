@@ -99,8 +99,8 @@ class Assets:
     the original files are needed only once.
     """
 
-    def __init__(self, stored: Mapping[str, Any] | None = None) -> None:
-        self.values = dict(stored or {})
+    def __init__(self, stored: Mapping[str, Any] | None = None, is_restored: bool = False) -> None:
+        self.values, self.is_restored = dict(stored or {}), is_restored
         self._built: dict[str, Any] = {}
 
     def remember(self, name: str, read: Callable[[], Any]) -> Any:

@@ -1,6 +1,7 @@
 """Small file operations that local folders and buckets share."""
 
 import contextlib
+import fnmatch
 import hashlib
 import importlib.util
 import json
@@ -17,6 +18,8 @@ from etils import epath
 
 from .errors import UserError
 
+_drafts: set[pathlib.Path] = set()
+
 
 def is_remote(path: epath.PathLike) -> bool:
     return "://" in str(path)
@@ -27,6 +30,8 @@ def resolve(path: epath.PathLike) -> epath.Path:
         return epath.Path(os.path.realpath(os.path.expanduser(path)))
     if not str(path).startswith("gs://"):
         raise UserError(f"{path}: only local paths and gs:// are supported.")
+    if "\\" in str(path):
+        raise UserError(f"{path}: a name in a bucket cannot hold a backslash.")
     if not importlib.util.find_spec("gcsfs"):
         raise UserError(f"{path} needs meshloop's 'gcs' extra: pip install '.[gcs]'.")
     import fsspec
@@ -36,12 +41,58 @@ def resolve(path: epath.PathLike) -> epath.Path:
     return epath.Path(path)
 
 
+def tensorstore_spec(folder: epath.Path) -> dict[str, str]:
+    if not is_remote(folder):
+        return {"driver": "file", "path": f"{folder}/"}
+    bucket, _, path = str(folder).removeprefix("gs://").partition("/")
+    driver = os.environ.get("TENSORSTORE_GCS_BACKEND", "gcs")  # Orbax reads this too.
+    return {"driver": driver, "bucket": bucket, "path": f"{path}/"}
+
+
 def make_folder(path: epath.Path) -> None:
     """In a bucket, a folder exists only while it holds a file."""
     if not is_remote(path):
         path.mkdir(parents=True, exist_ok=True)
     elif not path.exists():
         (path / ".keep").write_bytes(b"")
+
+
+def matching(folder: epath.Path, pattern: str) -> list[epath.Path]:
+    """The entries whose names match. epath's own glob takes the folder for a pattern too."""
+    try:
+        return sorted(path for path in folder.iterdir() if fnmatch.fnmatchcase(path.name, pattern))
+    except FileNotFoundError, NotADirectoryError:
+        return []
+
+
+def remove(path: os.PathLike[str]) -> None:
+    """A local file or folder, if it is there. Of a symbolic link, only the link goes."""
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path)
+    else:
+        pathlib.Path(path).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def draft_of(path: os.PathLike[str]) -> Iterator[pathlib.Path]:
+    """A hidden name to write under, beside `path` if that is local. What is left there goes."""
+    name = pathlib.Path(path).name
+    folder = pathlib.Path(tempfile.gettempdir()) if is_remote(path) else pathlib.Path(path).parent
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / f".{name}.{uuid.uuid4().hex[:8]}.tmp"
+    _drafts.add(draft)
+    try:
+        yield draft
+    finally:
+        remove(draft)
+        _drafts.discard(draft)
+
+
+def remove_drafts() -> None:
+    """For a process that is about to exit without unwinding."""
+    for draft in list(_drafts):
+        with contextlib.suppress(OSError):
+            remove(draft)
 
 
 def publish(draft: str | os.PathLike[str], path: epath.Path, durable: bool = True) -> None:
@@ -69,15 +120,10 @@ def make_durable(path: epath.PathLike) -> None:
 @contextlib.contextmanager
 def atomic_writer(path: epath.Path, durable: bool = True) -> Iterator[IO[bytes]]:
     """Readers see the old content or all of the new."""
-    folder = pathlib.Path(tempfile.gettempdir() if is_remote(path) else path.parent)
-    folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / f".{path.name}.{uuid.uuid4().hex[:8]}.tmp"
-    try:
+    with draft_of(path) as draft:
         with draft.open("wb") as file:
             yield file
         publish(draft, path, durable)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def write_text(path: epath.Path, text: str, durable: bool = True) -> None:

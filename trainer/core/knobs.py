@@ -23,6 +23,7 @@ class Role(enum.Enum):
 
     WEIGHTS = "defines the weights, so it comes from the checkpoint and cannot change"
     KEPT = "comes from the checkpoint unless this command sets it"
+    DTYPE = "is the compute dtype: a checkpoint is run in its own unless this command sets it"
     RUN = "cannot change while training goes on in one job folder"
     DATA = "names the training data, which is compared by content"
     LOCAL = "belongs to one launch and is never inherited"

@@ -22,6 +22,7 @@ SETTINGS: Table = {
     "poll_seconds": (values.Positive, 0.5),
     "profile_steps": (list[values.Count], []),
     "max_queue": (values.Count, 1024),
+    "shutdown_seconds": (values.Positive, 60.0),
     "detect_cluster": (bool, True),
     "expected_devices": (values.Natural, 0),
     "connect_timeout_seconds": (values.Count, 600),

@@ -50,7 +50,7 @@ def mapped(path: os.PathLike[str], dtype: DTypeLike, offset: int = 0) -> np.ndar
     if os.path.getsize(path) == offset:
         return np.zeros(0, dtype)
     with open(path, "rb") as file:
-        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ, trackfd=False)
     memory.madvise(mmap.MADV_RANDOM)  # Shuffled rows gain nothing from reading ahead.
     return np.frombuffer(memory, dtype, offset=offset)
 

@@ -1,96 +1,213 @@
-"""Conversations, through the tokenizer's chat template. Templates run in Jinja's sandbox."""
+"""Where each answer lies in a rendered conversation.
 
-import datetime
-import functools
+The text of a message is never searched for. The template is run again with marks in the other
+messages, which shows where those went. An answer starts where the generation prompt would end,
+and runs through the last end marker before the next message.
+"""
+
+import collections
+import dataclasses
 import json
 import os
 import re
-from typing import Any, NoReturn
+from typing import NamedTuple
 
 from ..core.errors import UserError
-from .tokenizers import HubTokenizer, Tokenizer
-
-Messages = list[dict[str, Any]]
-
-
-def check_messages(messages: Any) -> Messages:
-    def is_message(item: Any) -> bool:
-        has_role = isinstance(item, dict) and isinstance(item.get("role"), str)
-        return has_role and (isinstance(item.get("content"), str) or bool(item.get("tool_calls")))
-
-    if not (isinstance(messages, list) and messages and all(map(is_message, messages))):
-        raise UserError(
-            "messages must be a list of objects, each with a text 'role' and 'content'."
-        )
-    return messages
+from .chat_template import PROBE, ChatTemplate, mark, split_marks
+from .conversation import REASONING_KEYS, Conversation, Message
+from .tokenizers import Span
 
 
-def render(tokenizer: Tokenizer, messages: Messages, add_generation_prompt: bool) -> str:
-    source, tokens = None, {}
-    if isinstance(tokenizer, HubTokenizer):
-        source = tokenizer.hub_files().get("chat_template.jinja")
-        source, tokens = source or tokenizer.settings.get("chat_template"), tokenizer.named_tokens
-    if isinstance(source, list):
-        source = {item["name"]: item["template"] for item in source}.get("default")
-    if not source:
-        raise UserError(
-            "Rows of messages need a chat template, and this tokenizer has none. Use an "
-            "instruction-tuned model's tokenizer, or rows of prompt and completion."
-        )
-    try:
-        return _compile(source).render(
-            messages=messages, add_generation_prompt=add_generation_prompt, **tokens
-        )
-    except Exception as error:  # A template is foreign code, and may raise anything.
-        raise UserError(f"The chat template failed: {error}") from None
+class Rendered(NamedTuple):
+    text: str
+    answers: list[Span]
+    """Each scored turn, with its end marker."""
+    literal: list[Span]
+    left_out: set[str]
+    """What the conversation has and the template does not write, in words."""
 
 
-def render_with_answers(
-    tokenizer: Tokenizer, messages: Messages
-) -> tuple[str, list[tuple[int, int]]]:
-    """The whole conversation, and where each assistant turn lies in it, its end marker included."""
-    text = render(tokenizer, messages, add_generation_prompt=False)
-    assert isinstance(tokenizer, HubTokenizer)
-    marker = re.compile("|".join(map(re.escape, tokenizer.special_texts)) or "(?!)")
-    spans = []
-    for index, message in enumerate(messages):
-        if message["role"] != "assistant" or index == 0:
-            continue
-        before = render(tokenizer, messages[:index], add_generation_prompt=True)
-        content = (message.get("content") or "").strip()
-        start = len(before)
-        if not text.startswith(before):
-            # Some templates write earlier turns differently once a later one follows.
-            parted = len(os.path.commonprefix([before, text]))  # noqa: RUF071
-            asked = (messages[index - 1].get("content") or "").strip()
-            after = parted + len(asked) if text.count(asked, 0, parted) < before.count(asked) else 0
-            start = text.find(content, max(parted, after))
-            if start < 0:
-                raise UserError(f"The chat template does not keep the text of turn {index + 1}.")
-        found = text.find(content, start)
-        end = found + len(content) if found >= 0 else start
-        ending = marker.search(text, end)
-        if ending and (
-            found < 0 or message.get("tool_calls") or not text[end : ending.start()].strip()
-        ):
-            end = ending.end()
-        spans.append((start, end))
-    return text, spans
+def render_with_answers(template: ChatTemplate, conversation: Conversation) -> Rendered:
+    turns = _Turns(template, template.escape(conversation))
+    answers, left_out = [], turns.left_out()
+    for message, (start, end) in turns.answers():
+        if message.get("weight", 1):
+            answers.append((start, end))
+            left_out |= _left_out_of(message, turns.text[start:end])
+    # Codes are longer than the tokens that they stand for, so the spans move as those return.
+    marked, last = list[str](), 0
+    for number, place in enumerate(edge for span in answers for edge in span):
+        marked += turns.text[last:place], mark(number)
+        last = place
+    places = split_marks(template.unescape("".join(marked)).text)[1]
+    text, literal = template.unescape(turns.text)
+    moved = [(places[2 * n][0], places[2 * n + 1][0]) for n in range(len(answers))]
+    return Rendered(text, moved, literal, left_out)
 
 
-@functools.cache
-def _compile(source: str) -> Any:
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
+class _Turns:
+    def __init__(self, template: ChatTemplate, conversation: Conversation) -> None:
+        self._template, self._conversation = template, conversation
+        self._messages = conversation.messages
+        self.text = self._render(self._messages)
+        self._contents = self._locate_contents()
+        self._written = [
+            index
+            for index, message in enumerate(self._messages)
+            if message["role"] == "assistant" or index in self._contents
+        ]
+        self._tails: dict[tuple[str, ...], list[str]] = {}
 
-    def refuse(message: str) -> NoReturn:
-        raise ValueError(message)
+    def answers(self) -> list[tuple[Message, Span]]:
+        found, anchor, after = [], -1, 0
+        for index, message in enumerate(self._messages):
+            if message["role"] == "assistant":
+                start = self._start(index, anchor, after)
+                anchor, after = index, self._end(index, start)
+                found.append((message, (start, after)))
+            elif index in self._contents and self._contents[index][1] >= after:
+                anchor, after = index, self._contents[index][1]
+        return found
 
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals["raise_exception"] = refuse
-    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
-    # Transformers' `generation` tag only marks text, so a true condition renders the same.
-    source = re.sub(r"(\{%-?\s*)generation\b", r"\1if true", source)
-    return environment.from_string(re.sub(r"(\{%-?\s*)endgeneration\b", r"\1endif", source))
+    def left_out(self) -> set[str]:
+        found = {
+            f"turns of the role '{message['role']:.40}'"
+            for index, message in enumerate(self._messages)
+            if message["role"] != "assistant" and message["content"].strip()
+            if index not in self._contents
+        }
+        if self._conversation.tools:
+            without = dataclasses.replace(self._conversation, tools=None)
+            if self._template.render(without, self._template.tokenizer.date) == self.text:
+                found.add("the tools")
+        return found
+
+    def _start(self, index: int, anchor: int, after: int) -> int:
+        """`anchor` is the message before, whose text ends at `after`."""
+        if anchor < 0:
+            return self._require_place(index)
+        roles = tuple(message["role"] for message in self._messages[anchor:index])
+        if roles not in self._tails:
+            prompt = self._render(self._with_probe(anchor)[:index], add_generation_prompt=True)
+            tail = prompt.rpartition(PROBE)[2]
+            if roles[0] == "assistant":  # Its ending lies before `after`.
+                tail = self._without_ending(tail)
+            self._tails[roles] = self._template.units(tail)
+        # A prompt may go further than this answer does, as when it opens the reasoning.
+        for unit in self._tails[roles]:
+            if not self.text.startswith(unit, after):
+                break
+            after += len(unit)
+        return after
+
+    def _end(self, index: int, start: int) -> int:
+        following = next((n for n in self._written if n > index), None)
+        starts = [first for first, _ in self._contents.values() if first >= start]
+        if following and following not in self._contents:
+            starts.append(max(start, self._require_place(following)))
+        bound, endings = min(starts, default=len(self.text)), self._template.endings
+        markers = {endings.last, endings.earlier}
+        markers |= {endings.after_call} if "tool_calls" in self._messages[index] else set()
+        found = [(self.text.rfind(m, start, bound), len(m)) for m in markers if m]
+        end = max((at + length for at, length in found if at >= 0), default=None)
+        if end is None:
+            end = start + len(self.text[start:bound].removesuffix(self._header(index)).rstrip())
+        if not endings.last:  # Some models end a turn by opening the next, with an EOS of theirs.
+            opening = self._template.units(self.text[end:bound])[:1]
+            end += sum(len(unit) for unit in opening if unit in self._template.tokenizer.eos_texts)
+        return end
+
+    def _header(self, index: int) -> str:
+        """What stands between a plain answer at `index` and the next message's text."""
+        messages = self._with_probe(index)[: index + 1]
+        messages += self._with_probe(index + 1)[index + 1 : index + 2]
+        try:
+            return self._render(messages).split(PROBE)[1]
+        except UserError, IndexError:
+            return ""
+
+    def _without_ending(self, text: str) -> str:
+        endings = self._template.endings
+        ending = next((e for e in (endings.earlier, endings.last) if e and e in text), "")
+        return text.partition(ending)[2] if ending else text
+
+    def _locate_contents(self) -> dict[int, Span]:
+        """One run with marks usually finds them all. A message that the template treats
+        otherwise once it is marked takes a run of its own."""
+        others = [n for n, message in enumerate(self._messages) if message["role"] != "assistant"]
+        spans = self._marked(others, trimmed=False) or self._marked(others, trimmed=True)
+        found = {index: spans.get(index) or self._place(index) for index in others}
+        return {index: span for index, span in found.items() if span}
+
+    def _marked(self, indices: list[int], trimmed: bool) -> dict[int, Span]:
+        """Equal messages get equal marks, since a template may compare them."""
+        alike: dict[str, list[int]] = collections.defaultdict(list)
+        for index in indices:
+            alike[repr(self._messages[index])].append(index)
+        marked = list(self._messages)
+        for number, group in enumerate(alike.values()):
+            content = marked[group[0]]["content"]
+            if content.strip():
+                before, body, after = content.partition(content.strip() if trimmed else content)
+                content = before + mark(2 * number) + body + mark(2 * number + 1) + after
+                for index in group:
+                    marked[index] = marked[index] | {"content": content}
+        text, places = split_marks(self._render(marked))
+        return {
+            index: (start, end)
+            for number, group in enumerate(alike.values())
+            if text == self.text
+            and len(places[2 * number]) == len(places[2 * number + 1]) == len(group)
+            for index, start, end in zip(
+                group, places[2 * number], places[2 * number + 1], strict=True
+            )
+        }
+
+    def _place(self, index: int) -> Span | None:
+        """What changes when a probe stands in for this message."""
+        before, probe, after = self._render(self._with_probe(index)).partition(PROBE)
+        start = len(os.path.commonprefix([before, self.text]))  # noqa: RUF071
+        end = len(self.text) - len(os.path.commonprefix([after[::-1], self.text[::-1]]))  # noqa: RUF071
+        message = self._messages[index]
+        if start < len(before) and message["role"] != "assistant":  # Earlier turns changed too.
+            start = max(start, end - len(message["content"]))
+        return (start, max(start, end)) if probe else None
+
+    def _require_place(self, index: int) -> int:
+        if place := self._place(index):
+            return place[0]
+        raise UserError(f"The chat template does not write turn {index + 1}.")
+
+    def _with_probe(self, index: int) -> list[Message]:
+        def probe(message: Message) -> Message:
+            kept = {"role": "assistant"} if message["role"] == "assistant" else message
+            return kept | {"content": PROBE}
+
+        return [probe(each) if n == index else each for n, each in enumerate(self._messages)]
+
+    def _render(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
+        conversation = self._conversation.with_messages(messages)
+        date = self._template.tokenizer.date
+        return self._template.render(conversation, date, add_generation_prompt)
+
+
+def _left_out_of(message: Message, scored: str) -> set[str]:
+    """Only for telling the user; the mask does not depend on it."""
+
+    def is_written(text: str) -> bool:
+        return all(word in scored for word in set(re.sub(r"<[^<>]*>|\W", " ", text).split()))
+
+    reasoning, _, answer = message["content"].rpartition("</think>")
+    reasoning = " ".join([reasoning, *(str(message.get(key, "")) for key in REASONING_KEYS)])
+    calls = [call.get("function", call) for call in message.get("tool_calls", ())]
+    written = {
+        "the reasoning": is_written(reasoning),
+        "the text of answers": is_written(answer),
+        "the tool calls": all(
+            is_written(str(call.get("name", "")))
+            or is_written(json.dumps(call.get("arguments") or call, ensure_ascii=False))
+            for call in calls
+            if isinstance(call, dict)
+        ),
+    }
+    return {what for what, is_there in written.items() if not is_there}

@@ -9,16 +9,17 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from ..core import console, files
+from ..core import code, console, files
 from ..core.errors import UserError
 from ..core.runtime import cache_folder
+from . import token_files
 from .cache import built_once, mapped
+from .columns import IGNORE
 from .readers import suffix_of
 from .sources import Part, Source
 from .tokenize import EXAMPLE, write_corpus
 from .tokenizers import Tokenizer
 
-_CACHE_VERSION = 1
 _SCAN_TOKENS = 2**22
 
 
@@ -67,9 +68,10 @@ def _tokenized(
         raise UserError(
             f"{source.knob} holds text, but the model has no tokenizer. Set --fdl.tokenizer."
         )
-    content = files.digest([part.fingerprint(runtime) for part in parts], source.columns)
+    renames = {column: field for column, field in source.columns.items() if field != IGNORE}
+    content = files.digest([part.fingerprint(runtime) for part in parts], renames)
     formats = [suffix_of(epath.Path(part.name)) for part in parts]
-    key = files.digest(_CACHE_VERSION, content, formats, tokenizer.fingerprint, purpose)
+    key = files.digest(_code(), content, source.columns, formats, tokenizer.fingerprint, purpose)
     folder = built_once(
         cache_folder(runtime, "tokens") / key,
         lambda draft: write_corpus(draft, source, parts, tokenizer, purpose),
@@ -79,6 +81,11 @@ def _tokenized(
         console.say(
             f"{source.knob}: dropped {facts['dropped']:,} rows that have no token to learn from; "
             f"the first is {facts['first_dropped']}."
+        )
+    for what, (count, first) in facts["left_out"].items():
+        console.say(
+            f"{source.knob}: the chat template leaves out {what} in {count:,} rows, so that has "
+            f"no loss; the first is {first}."
         )
     return Corpus(
         folder,
@@ -90,25 +97,27 @@ def _tokenized(
     )
 
 
+def _code() -> list[str]:
+    """What makes tokens of rows. A change elsewhere in meshloop leaves the cache valid."""
+    libraries = [name for name in code.libraries() if name.startswith(("tokenizers", "transform"))]
+    return [code.folder_digest(pathlib.Path(__file__).parent), *libraries]
+
+
 def _token_file(part: Part, vocab_size: int, dtype: Any, runtime: ConfigDict) -> Corpus:
     content = files.digest(part.fingerprint(runtime), dtype)
-    root, path, offset = cache_folder(runtime, "tokens"), pathlib.Path(part.name), 0
+    root, path = cache_folder(runtime, "tokens"), pathlib.Path(part.name)
     if files.is_remote(part.name):
         copy = built_once(
             root / f"{content}-copy", lambda to: epath.Path(part.name).copy(to / path.name)
         )
         path = copy / path.name
     try:
-        if path.suffix == ".npy":
-            header = np.load(path, mmap_mode="r", allow_pickle=False)
-            if header.ndim != 1 or header.dtype.kind not in "iu":
-                raise ValueError(
-                    f"it holds {header.dtype}{list(header.shape)}, not a list of integers"
-                )
-            dtype, offset = header.dtype, header.offset
+        dtype, offset = token_files.layout_of(path, dtype)
         tokens = mapped(path, dtype, offset)
         if len(tokens) < 2:
             raise ValueError("it has no token to learn from")
+        if not offset:
+            token_files.check_width(tokens, vocab_size)
     except ValueError as error:
         raise UserError(f"Cannot read {part.name} as {dtype} token ids: {error}.") from None
 
@@ -118,7 +127,7 @@ def _token_file(part: Part, vocab_size: int, dtype: Any, runtime: ConfigDict) ->
         ends = [int(end) for chunk in chunks for end in (chunk.min(), chunk.max())]
         (draft / "range.json").write_text(json.dumps([min(ends), max(ends)]))
 
-    folder = built_once(root / files.digest(_CACHE_VERSION, content), find_range)
+    folder = built_once(root / files.digest(_code(), content, str(dtype), offset), find_range)
     least, most = json.loads((folder / "range.json").read_text())
     if least < 0 or most >= vocab_size:
         raise UserError(

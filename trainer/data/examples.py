@@ -1,17 +1,17 @@
 """What each shape of row means: the text to tokenize, and the part of it that has a loss."""
 
 import enum
-import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..core import values
 from ..core.errors import UserError
-from . import chat
+from . import chat, conversation
+from .chat_template import template_of
 from .columns import Columns
-from .readers import Cell
+from .fields import json_field, text_field
 from .sources import Source
-from .tokenizers import Tokenizer
+from .tokenizers import Span, Tokenizer
 
 _SHAPES = (("prompt", "choices", "label"), ("prompt", "completion"), ("messages",), ("text",))
 
@@ -28,12 +28,16 @@ class Example(NamedTuple):
     kind: Kind
     text: Any
     """A string or, for a document, an iterator of its chunks."""
-    scored: list[tuple[int, int]] | None = None
-    """Spans of characters; None is the whole text."""
+    scored: list[Span] | None = None
+    """None is the whole text."""
+    literal: Sequence[Span] = ()
+    """Where a conversation spells a control token that stays text."""
+    left_out: Iterable[str] = ()
+    """What the chat template did not write."""
 
 
 def example_columns(source: Source, keep_others: bool = False) -> Columns:
-    return Columns(_SHAPES, ["id"], source.columns, keep_others)
+    return Columns(_SHAPES, ["id", *conversation.FIELDS], source.columns, keep_others)
 
 
 def examples_of(row: dict[str, Any], tokenizer: Tokenizer, training: bool) -> list[Example]:
@@ -52,31 +56,20 @@ def examples_of(row: dict[str, Any], tokenizer: Tokenizer, training: bool) -> li
             for index, choice in enumerate(choices)
             if index == label or not training
         ]
+    if "text" not in row and str(row.get("label")).strip().lower() == "false":
+        raise UserError(
+            "label is false, which marks a bad answer, and meshloop would score it as a good one. "
+            "Remove such rows, or add --fdl.columns='{label: ignore}'."
+        )
     if row.keys() >= set(_SHAPES[1]):
         return [
             _continuation(Kind.COMPLETION, text_field(row, "prompt"), text_field(row, "completion"))
         ]
     if "messages" in row:
-        messages = chat.check_messages(json_field(row, "messages"))
-        return [Example(Kind.CHAT, *chat.render_with_answers(tokenizer, messages))]
+        turns = conversation.Conversation.of_row(row)
+        return [Example(Kind.CHAT, *chat.render_with_answers(template_of(tokenizer), turns))]
     is_chunked = isinstance(row["text"], Iterator)
     return [Example(Kind.DOCUMENT, row["text"] if is_chunked else text_field(row, "text"))]
-
-
-def text_field(row: dict[str, Any], name: str) -> str:
-    value = row[name]
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return str(value)
-    if not isinstance(value, str):
-        raise UserError(f"{name} must be text, not {value!r:.80}.")
-    return value
-
-
-def json_field(row: dict[str, Any], name: str) -> Any:
-    try:
-        return json.loads(row[name]) if isinstance(row[name], Cell) else row[name]
-    except ValueError, RecursionError:
-        raise UserError(f"{name} must be JSON, not {row[name]!r:.80}.") from None
 
 
 def all_text(sources: Iterable[Source]) -> Iterator[str]:

@@ -2,18 +2,33 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from ml_collections import ConfigDict
 
 from ..core import files
 from ..core.errors import UserError
+from . import conversation
 from .cache import content_digest
 from .columns import Columns
+from .fields import text_field
 from .readers import Row
 from .sources import Source
 
 _SHAPES = (("prompt",), ("messages",))
+
+
+def is_chat(row: Mapping[str, Any]) -> bool:
+    """As in training, `messages` go before a `prompt` that has no `completion`."""
+    has_messages = row.get("messages") not in (None, "") or "prompt" not in row
+    return has_messages and not row.keys() >= {"prompt", "completion"}
+
+
+def reference_of(row: Mapping[str, Any]) -> str | None:
+    """The text that the output should equal. An empty one is none."""
+    texts = (text_field(row, name) for name in ("reference", "completion") if name in row)
+    return next(filter(str.strip, texts), None)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -27,12 +42,16 @@ class PromptSet:
     def prepare(self, runtime: ConfigDict, settings: Iterable[str]) -> str:
         """Reads every row once, so that a broken file is found before any work is done. Rows may
         set any of `settings`."""
-        optional = ["id", "image", "reference", "completion", *settings]
+        optional = ["id", "image", "reference", "completion", *conversation.FIELDS, *settings]
         self._columns = Columns(_SHAPES, optional, self.source.columns)
         self._parts = self.source.parts() if self.source.files or not self.prompts else []
         self.count, images = 0, ""
-        for _, row in self.rows():
+        for where, row in self.rows():
             self.count += 1
+            try:
+                reference_of(row)
+            except UserError as error:
+                raise UserError(f"{where}: {error}") from None
             if isinstance(row.get("image"), str) and os.path.isfile(row["image"]):
                 images = files.digest(images, content_digest(files.resolve(row["image"]), runtime))
         if not self.count:

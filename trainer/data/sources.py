@@ -4,17 +4,21 @@ import dataclasses
 import functools
 import glob
 import os
+import platform
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from etils import epath
 from ml_collections import ConfigDict
 
-from ..core import files
+from ..core import console, files
+from ..core.contracts import Assets
 from ..core.errors import UserError
 from . import readers, tfds
 from .cache import content_digest
 from .columns import Columns
+
+PYDOC = ("pydoc:train", "pydoc:validation")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Source:
     columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
     tfds_data_dir: str | None = None
     tfds_download: bool | str = False
+    assets: Assets | None = dataclasses.field(default=None, compare=False)
+    """Where a job keeps the built-in text, which differs between versions of Python."""
 
     def mixture(self) -> list[tuple[Source, float]]:
         """`files` may map paths to weights; otherwise it is a mixture of one."""
@@ -51,8 +57,8 @@ class Source:
         return [part for spec in specs for part in self._open(spec)]
 
     def _open(self, spec: str) -> list[Part]:
-        if spec in ("pydoc:train", "pydoc:validation"):
-            text = pydoc_text(held_out=spec == "pydoc:validation")
+        if spec in PYDOC:
+            text = _pydoc_of(self.assets or Assets())[spec]
             return [
                 Part(spec, lambda _: iter([(spec, {"text": text})]), lambda _: files.digest(text))
             ]
@@ -64,7 +70,7 @@ class Source:
                 str(path),
                 functools.partial(readers.read_rows, path),
                 functools.partial(content_digest, path),
-                path.suffix in readers.TOKEN_SUFFIXES,
+                path.suffix.lower() in readers.TOKEN_SUFFIXES,
             )
             for path in self._expand(spec)
         ]
@@ -78,14 +84,30 @@ class Source:
         if path.exists():
             paths = [path]
         elif files.is_remote(spec):
-            paths = list(path.parent.glob(path.name))
+            paths = files.matching(path.parent, path.name) or list(path.parent.glob(path.name))
         else:
-            paths = [epath.Path(p) for p in glob.glob(spec, recursive=True) if os.path.isfile(p)]
+            # A folder that exists is meant as it is spelt, even `data [v2]`.
+            root = next(str(folder) for folder in path.parents if os.path.isdir(folder))
+            pattern = os.path.join(glob.escape(root), path.relative_to(root))
+            found = glob.glob(pattern, recursive=True)
+            paths = [epath.Path(name) for name in found if os.path.isfile(name)]
         if not paths:
             raise UserError(f"{self.knob}: no file matches {spec}.")
         if not any(path.stat().length for path in paths):
             raise UserError(f"{self.knob}: {spec} is empty.")
         return sorted(paths, key=str)
+
+
+def _pydoc_of(assets: Assets) -> dict[str, str]:
+    def read() -> dict[str, str]:
+        if assets.is_restored:
+            console.say(
+                "This job's checkpoint does not hold the pydoc: text, so that of Python "
+                f"{platform.python_version()} is used. It may differ from what the job saw."
+            )
+        return {name: pydoc_text(held_out=name == PYDOC[1]) for name in PYDOC}
+
+    return assets.remember("pydoc", read)
 
 
 def pydoc_text(held_out: bool) -> str:

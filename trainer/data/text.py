@@ -1,5 +1,6 @@
 """Text as batches, for training and evaluation."""
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
@@ -43,9 +44,11 @@ class TextDataset(Dataset):
     def for_inference(self) -> Dataset:
         from .text_examples import TextExamples
 
-        given = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        given["packing"] = False
-        return TextExamples(**given)
+        # A subclass keeps its own fields and methods.
+        examples = copy.copy(self)
+        examples.__class__ = type(type(self).__name__, (TextExamples, type(self)), {})
+        examples.packing = False
+        return examples
 
     def prepare(self, runtime: ConfigDict) -> str:
         self._tables: list[Rows] = []

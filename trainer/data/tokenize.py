@@ -78,7 +78,7 @@ def write_corpus(
             else "no rows"
         )
         raise UserError(f"{source.knob}: {parts[0].name} has {reason}.")
-    facts = ("dtype", "only_documents", "dropped", "first_dropped")
+    facts = ("dtype", "only_documents", "dropped", "first_dropped", "left_out")
     (folder / "corpus.json").write_text(
         json.dumps({name: getattr(builder, name) for name in facts})
     )
@@ -142,6 +142,9 @@ def _encode(tokenizer: Tokenizer, batch: list[_Piece]) -> list[tuple[_Piece, lis
     try:
         if any(piece.example.scored is not None for piece in batch):
             encoded = tokenizer.encode_with_offsets(texts)
+            for index, piece in enumerate(batch):
+                if piece.example.literal:
+                    encoded[index] = tokenizer.encode_chat(piece.text, piece.example.literal)
             return [(piece, *pair) for piece, pair in zip(batch, encoded, strict=True)]
         return list(zip(batch, tokenizer.encode_batch(texts), itertools.repeat(None)))
     except UserError as error:
@@ -162,12 +165,17 @@ class _Builder:
         self.dtype = "H" if tokenizer.vocab_size <= 2**16 else "I"
         self.length, self.dropped, self.first_dropped = 0, 0, ""
         self.only_documents = True
+        self.left_out: dict[str, tuple[int, str]] = {}
+        """What the chat template dropped, from how many rows, and the first of them."""
 
     def add(self, batch: list[tuple[_Piece, list[int], Any]]) -> tuple[Any, Any, Any]:
         """The bytes to append to the tokens, their marks and the table of examples."""
         tokens, marks, examples = array.array(self.dtype), bytearray(), array.array("q")
         for piece, ids, offsets in batch:
-            kind, text, spans = piece.example
+            kind, text, spans, _, left_out = piece.example
+            for what in left_out:
+                count, first = self.left_out.get(what, (0, piece.where))
+                self.left_out[what] = count + 1, first
             framed, scored = self._frame(piece, ids[piece.overlap :], offsets)
             if piece.is_first and piece.is_last and not (ids and (self._keeps_all or 1 in scored)):
                 if kind >= Kind.WRONG_CHOICE:
@@ -190,7 +198,7 @@ class _Builder:
         return tokens, marks, examples
 
     def _frame(self, piece: _Piece, ids: list[int], offsets: Any) -> tuple[list[int], bytearray]:
-        kind, _, spans = piece.example
+        kind, spans = piece.example.kind, piece.example.scored
         if spans is None:
             scored = b"\1" * len(ids)
         else:

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import itertools
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,6 +13,9 @@ from ..core import files
 from ..core.errors import UserError
 
 Spec = dict[str, Any]
+Span = tuple[int, int]
+"""A start and an end, in characters."""
+_ANCHOR = "\U0010fffd\U0010fffd"
 
 
 class Tokenizer(abc.ABC):
@@ -43,6 +47,14 @@ class Tokenizer(abc.ABC):
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
+
+    def encode_chat(self, text: str, literal: Sequence[Span]) -> tuple[list[int], np.ndarray]:
+        """With offsets. A control token that is spelt in a `literal` span is encoded as text."""
+        return self.encode_with_offsets([text])[0]
+
+    def special_ids(self, texts: Iterable[str]) -> dict[int, str]:
+        """The special tokens that these texts spell, which `decode` leaves out."""
+        return {}
 
     def missing_prefix(self, ids: Sequence[int]) -> tuple[int, ...]:
         """A text that spells out its BOS gets no second one."""
@@ -106,7 +118,7 @@ class CharTokenizer(Tokenizer):
 
 
 class HubTokenizer(Tokenizer):
-    """A `tokenizer.json` with the settings that lie beside it."""
+    """A `tokenizer.json`, taken as it is, with its settings."""
 
     def __init__(self, spec: Spec) -> None:
         import tokenizers
@@ -119,16 +131,29 @@ class HubTokenizer(Tokenizer):
         self._core.no_truncation()
         self._core.no_padding()
         self.vocab_size = self._core.get_vocab_size()
-        self.settings = json.loads(spec["files"].get("special_tokens_map.json", "{}"))
-        self.settings |= json.loads(spec["files"].get("tokenizer_config.json", "{}"))
+        # Older checkpoints hold a folder's own files, among which the settings may be spread.
+        settings = json.loads(spec["files"].get("special_tokens_map.json", "{}"))
+        settings |= json.loads(spec["files"].get("tokenizer_config.json", "{}"))
+        self.chat_template = spec["files"].get("chat_template.jinja") or settings.get(
+            "chat_template"
+        )
+        self.date: str | None = spec.get("date")
+        """The day that the template takes for today, so that a job's rows never change."""
         self.named_tokens = {
             name: token["content"] if isinstance(token, dict) else token
-            for name, token in self.settings.items()
+            for name, token in settings.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
-        added = self._core.get_added_tokens_decoder().values()
-        self.special_texts = [token.content for token in added if token.special]
+        added = self._core.get_added_tokens_decoder()
+        self.added_ids = {token.content: number for number, token in added.items()}
+        self.special_texts = tuple(token.content for token in added.values() if token.special)
+        written = {
+            text for text in self.added_ids if text.strip() and text in str(self.chat_template)
+        }
+        self.control_texts = tuple(sorted({*self.special_texts, *written}))
+        """The added tokens that give a conversation its structure."""
         self.eos_ids = tuple(dict.fromkeys([*self._named("eos_token"), *spec.get("eos_ids", ())]))
+        self.eos_texts = list(filter(None, map(self.piece, self.eos_ids)))
 
         probe = self._core.encode("a")
         own = [index for index, source in enumerate(probe.sequence_ids) if source is not None]
@@ -144,11 +169,88 @@ class HubTokenizer(Tokenizer):
         encoded = self._core.encode_batch(texts, add_special_tokens=False)
         return [(item.ids, np.array(item.offsets, np.int64).reshape(-1, 2)) for item in encoded]
 
+    def encode_chat(self, text: str, literal: Sequence[Span]) -> tuple[list[int], np.ndarray]:
+        ids, offsets = super().encode_chat(text, literal)
+        if not literal:
+            return ids, offsets
+        is_literal = np.zeros(len(text), bool)
+        for start, end in literal:
+            is_literal[start:end] = True
+        control = {self.added_ids[text] for text in self.control_texts}
+        real = [
+            index
+            for index, token in enumerate(ids)
+            if token in control and not is_literal[slice(*offsets[index])].any()
+        ]
+        # The tokenizer splits at added tokens first, so each stretch between two stands alone.
+        tokens, places = list[int](), list[np.ndarray]()
+        for before, after in itertools.pairwise([-1, *real, len(ids)]):
+            start = offsets[before, 1] if before >= 0 else 0
+            end = offsets[after, 0] if after < len(ids) else len(text)
+            own, where = ids[before + 1 : after], offsets[before + 1 : after]
+            if is_literal[start:end].any():
+                own, where = self._encode_as_text(text[start:end], before >= 0, control)
+                where += start
+            tokens += own + ids[after : after + 1]
+            places += where, offsets[after : after + 1]
+        return tokens, np.concatenate(places)
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._core.decode(ids)
 
+    def special_ids(self, texts: Iterable[str]) -> dict[int, str]:
+        return {self.added_ids[s]: s for text in texts for s in self.special_texts if s in text}
+
+    def piece(self, token: int) -> str | None:
+        return self._core.id_to_token(token) if token >= 0 else None
+
     def hub_files(self) -> dict[str, str]:
         return self.spec["files"]
+
+    def framed_json(self) -> str:
+        """A `tokenizer.json` that itself adds `prefix` and `suffix`."""
+        import tokenizers
+
+        ends = {f"end_{n}": token for n, token in enumerate((*self.prefix, *self.suffix))}
+        names, cut = list(ends), len(self.prefix)
+        core = tokenizers.Tokenizer.from_str(self._core.to_str())
+        core.post_processor = tokenizers.processors.TemplateProcessing(
+            single=[*names[:cut], "$A", *names[cut:]],
+            pair=[*names[:cut], "$A", "$B:1", *names[cut:]],
+            special_tokens=[
+                {"id": name, "ids": [token], "tokens": [self.piece(token)]}
+                for name, token in ends.items()
+            ],
+        )
+        return core.to_str()
+
+    def _encode_as_text(
+        self, text: str, follows_a_token: bool, control: set[int]
+    ) -> tuple[list[int], np.ndarray]:
+        """The anchor stands for the token before, so that no leading space is made up."""
+        plain, anchor = self._without_control_tokens, _ANCHOR * follows_a_token
+        encoded = plain.encode(anchor + text, add_special_tokens=False)
+        ids, offsets = [], []
+        for token, span in list(zip(encoded.ids, encoded.offsets, strict=True))[bool(anchor) :]:
+            piece = plain.id_to_token(token)
+            own: list[Any] = [self._core.token_to_id(piece)]
+            if own[0] in control:  # A Unigram model has them among its own pieces.
+                own = [part.id for character in piece for part in plain.model.tokenize(character)]
+            elif own[0] is None:
+                continue
+            ids += own
+            offsets += [span] * len(own)
+        return ids, np.array(offsets, np.int64).reshape(-1, 2) - len(anchor)
+
+    @functools.cached_property
+    def _without_control_tokens(self) -> Any:
+        import tokenizers
+
+        described, control = json.loads(self._core.to_str()), set(self.control_texts)
+        kept = [token for token in described["added_tokens"] if token["content"] not in control]
+        plain = tokenizers.Tokenizer.from_str(json.dumps(described | {"added_tokens": kept}))
+        plain.add_special_tokens([_ANCHOR])
+        return plain
 
     def _named(self, name: str) -> tuple[int, ...]:
         token = self._core.token_to_id(self.named_tokens.get(name, ""))

@@ -11,24 +11,37 @@ from ..data.sources import Source
 from ..data.tokenizers import Tokenizer
 from ..models import families
 from ..models.config import Architecture
+from ..models.families.common import HubConfig
 from . import folder
+from . import tokenizer as hub_tokenizer
 from .load import HubWeights
 
 
 def load_tokenizer(
-    name: str, assets: Assets, sources: Sequence[Source] = (), add_bos: bool | None = None
+    name: str,
+    assets: Assets,
+    sources: Sequence[Source] = (),
+    add_bos: bool | None = None,
+    model: str | None = None,
 ) -> Tokenizer:
-    """`name` is `byte`, `char` for the characters in `sources`, or a hub name or folder."""
+    """`name` is `byte`, `char` for the characters in `sources`, or a hub name, a folder or a
+    `tokenizer.json`. `model` names the published model that it must suit, if any."""
 
-    def read() -> tokenizers.Spec:
+    def read_spec() -> tokenizers.Spec:
         if name not in ("byte", "char"):
-            spec = folder.read_tokenizer(name, add_bos)
+            spec = hub_tokenizer.read(name, add_bos, may_grow=model is None)
             if spec is None:
                 raise UserError(f"{name} has no tokenizer.json.")
             return spec
         if add_bos:
             raise UserError(f"The {name} tokenizer has no BOS token, so add_bos cannot be true.")
         return {"kind": "byte"} if name == "byte" else tokenizers.char_spec(all_text(sources))
+
+    def read() -> tokenizers.Spec:
+        spec = read_spec()
+        if model:
+            hub_tokenizer.check_same_vocabulary(tokenizers.from_spec(spec), name, model)
+        return spec
 
     return assets.built("tokenizer", read, tokenizers.from_spec)
 
@@ -39,7 +52,7 @@ def pretrained_tokenizer(
     """A folder without one can still be exported, or trained on token files."""
     return assets.built(
         "tokenizer",
-        lambda: folder.read_tokenizer(weights.name, add_bos),
+        lambda: hub_tokenizer.read(weights.name, add_bos, may_grow=False),
         lambda spec: spec and tokenizers.from_spec(spec),
     )
 
@@ -49,7 +62,25 @@ def pretrained_weights(name: str | None, assets: Assets) -> HubWeights:
         raise UserError(
             "Name a hub model or a folder, as in --fdl.pretrained=openai-community/gpt2."
         )
-    return HubWeights(name, assets.remember("hub_config", lambda: folder.read_config(name)))
+    if "hub_config" not in assets.values:
+        written = folder.read_config(name)
+        assets.values |= {
+            "resolved_config": families.resolve(written),
+            "hub_config": written,
+            "generation_config": folder.read_generation_config(name),
+        }
+    written = assets.values["hub_config"]
+    resolved = assets.remember("resolved_config", lambda: families.resolve(_as_trained(written)))
+    return HubWeights(name, resolved, written, assets.values.get("generation_config", {}))
+
+
+def _as_trained(config: HubConfig) -> HubConfig:
+    """Older checkpoints hold the config as it was written, and were trained on this reading."""
+    if config["model_type"] == "gpt2":
+        return config
+    ignored = {"layer_types"} if config["model_type"] == "mistral" else set()
+    kept = {key: value for key, value in config.items() if key not in ignored}
+    return {"num_key_value_heads": config["num_attention_heads"]} | kept
 
 
 def pretrained_architecture(weights: HubWeights) -> Architecture:

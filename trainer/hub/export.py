@@ -1,18 +1,23 @@
 """Writes a Hugging Face folder: the whole model, or its LoRA weights as a PEFT adapter."""
 
-import json
 import pathlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from ..core import console
 from ..core.errors import UserError
-from ..data.tokenizers import Tokenizer
+from ..data.chat_template import template_of
+from ..data.tokenizers import HubTokenizer, Tokenizer
 from ..models import families, lora
 from ..models.config import DecoderConfig
-from ..models.families.common import Family, HubConfig
+from ..models.families.common import Family
+from . import tokenizer as hub_tokenizer
+from .folder import write_json
+from .load import HubWeights
 
+_LEAST_SURVIVING = 0.95
 _SHARD_BYTES = 5 * 10**9
 _REWRITTEN = ("auto_map", "rope_scaling", "layer_types", "transformers_version")
 
@@ -22,13 +27,16 @@ def write_model(
     config: DecoderConfig,
     weights: dict[str, Any],
     tokenizer: Tokenizer | None,
-    original: HubConfig,
+    base: HubWeights | None,
     dtype: str,
 ) -> None:
-    """`original` is the config of the model that was fine-tuned, if any."""
+    """`base` is the model that was fine-tuned, if any."""
+    original = base.written_config if base else {}
     family = families.family_for(config.architecture, original.get("model_type"))
     hub_config = {key: value for key, value in original.items() if key not in _REWRITTEN}
-    hub_config |= family.write_config(config.architecture)
+    hub_config |= family.write(config.architecture)
+    if config.lora_rank and dtype != "float32":
+        _check_update_survives(weights, config.lora_scale, dtype)
     weights = lora.merged(weights, config.lora_scale)
 
     def ours(name: str) -> np.ndarray:
@@ -38,24 +46,18 @@ def write_model(
         return np.zeros(weights.get(f"{module}.kernel", weights.get(f"{module}.scale")).shape[0])  # type: ignore[union-attr]
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
-        for tensor in family.tensors(family.read_config(hub_config)):
+        for tensor in family.tensors(families.architecture_of(families.resolve(hub_config))):
             joined = np.concatenate([ours(name) for name in tensor.weights])
             parts = joined if tensor.experts else [joined.T if tensor.transposed else joined]
             for name, part in zip(tensor.names, parts, strict=True):
-                yield name, np.ascontiguousarray(part, dtype)
+                yield name, _narrowed(name, part, dtype)
 
     _write_shards(folder, tensors())
-    eos_ids = list(tokenizer.eos_ids) if tokenizer else []
-    tokens = {
-        "bos_token_id": original.get("bos_token_id"),
-        "eos_token_id": (eos_ids if len(eos_ids) > 1 else eos_ids[0]) if eos_ids else None,
-    }
-    hub_config |= {"model_type": family.model_type, "architectures": [family.class_name]}
-    _write_json(
-        folder / "config.json", tokens | hub_config | {"dtype": dtype, "torch_dtype": dtype}
-    )
-    _write_json(folder / "generation_config.json", tokens)
-    _write_tokenizer(folder, tokenizer)
+    tokens = _token_ids(tokenizer, original)
+    write_json(folder / "config.json", tokens | hub_config | {"dtype": dtype, "torch_dtype": dtype})
+    _write_generation_config(folder, tokenizer, base)
+    if tokenizer:
+        hub_tokenizer.write(folder, tokenizer)
 
 
 def write_adapter(
@@ -63,18 +65,19 @@ def write_adapter(
     config: DecoderConfig,
     weights: dict[str, Any],
     tokenizer: Tokenizer | None,
-    original: HubConfig,
-    base_name: str,
+    base: HubWeights,
+    dtype: str,
 ) -> None:
-    family = families.family_of(original)
+    family = families.family_of(base.config)
     tensors, ranks = _adapter_tensors(family, config, weights)
+    tensors = {name: _narrowed(name, array, dtype) for name, array in tensors.items()}
     rank = config.lora_rank
     wider = {module: size for module, size in ranks.items() if size != rank}
     _save(folder / "adapter_model.safetensors", tensors)
     adapter_config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base_name,
+        "base_model_name_or_path": base.name,
         "target_modules": sorted(ranks),
         "r": rank,
         "lora_alpha": config.lora_scale * rank,
@@ -82,8 +85,46 @@ def write_adapter(
         "alpha_pattern": {module: config.lora_scale * size for module, size in wider.items()},
         "fan_in_fan_out": family is families.GPT2,
     }
-    _write_json(folder / "adapter_config.json", adapter_config)
-    _write_tokenizer(folder, tokenizer)
+    write_json(folder / "adapter_config.json", adapter_config)
+    _write_generation_config(folder, tokenizer, base)
+    if tokenizer:
+        hub_tokenizer.write(folder, tokenizer)
+
+
+def _check_update_survives(weights: dict[str, Any], scale: float, dtype: str) -> None:
+    """An adapter's update is often smaller than the step between two narrow numbers."""
+    share = lora.surviving_share(weights, scale, dtype)
+    told = f"Merged in {dtype}, {share:.0%} of the LoRA update survives rounding."
+    if share < _LEAST_SURVIVING:
+        raise UserError(f"{told} Export in float32, or unmerged with --export_adapter.")
+    console.say(told)
+
+
+def _narrowed(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == "float16" and np.abs(array).max() > np.finfo(np.float16).max:
+        raise UserError(f"{name} has values beyond the range of float16. Use bfloat16 or float32.")
+    return np.ascontiguousarray(array, dtype)
+
+
+def _token_ids(tokenizer: Tokenizer | None, original: dict[str, Any]) -> dict[str, Any]:
+    endings = list(tokenizer.eos_ids) if tokenizer else []
+    if isinstance(tokenizer, HubTokenizer) and tokenizer.chat_template:
+        # A base model that was tuned on conversations ends with its template's marker.
+        stop = template_of(tokenizer).stop
+        endings += [stop] if isinstance(stop, int) and stop not in endings else []
+    first = tokenizer.prefix[0] if tokenizer and tokenizer.prefix else original.get("bos_token_id")
+    last = endings[0] if len(endings) == 1 else endings or original.get("eos_token_id")
+    return {"bos_token_id": first, "eos_token_id": last}
+
+
+def _write_generation_config(
+    folder: pathlib.Path, tokenizer: Tokenizer | None, base: HubWeights | None
+) -> None:
+    settings = base.generation_config if base else {}
+    tokens = _token_ids(tokenizer, (base.written_config if base else {}) | settings)
+    # With this flag, Transformers would take the ids from config.json instead.
+    kept = {key: value for key, value in settings.items() if key != "_from_model_config"}
+    write_json(folder / "generation_config.json", kept | tokens)
 
 
 def _adapter_tensors(
@@ -124,20 +165,13 @@ def _write_shards(folder: pathlib.Path, tensors: Iterator[tuple[str, np.ndarray]
     if count:
         weight_map = {name: names[number] for name, number in shard_of.items()}
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        _write_json(folder / "model.safetensors.index.json", index)
+        write_json(folder / "model.safetensors.index.json", index)
 
 
 def _save(path: pathlib.Path, tensors: dict[str, np.ndarray]) -> None:
     import safetensors.numpy
 
+    path.touch()
+    mode = path.stat().st_mode  # The library would leave it readable by its owner alone.
     safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
-
-
-def _write_tokenizer(folder: pathlib.Path, tokenizer: Tokenizer | None) -> None:
-    for name, text in (tokenizer.hub_files() if tokenizer else {}).items():
-        # The names come from a checkpoint, so they must not lead out of the folder.
-        (folder / pathlib.Path(name).name).write_text(text, encoding="utf-8")
-
-
-def _write_json(path: pathlib.Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
+    path.chmod(mode)

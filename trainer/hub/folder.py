@@ -1,7 +1,8 @@
-"""Finds a model's files, in a local folder or on the hub. Only JSON, Jinja and safetensors files
-are ever read: no pickle, and none of the folder's code."""
+"""Finds a model's files, in a local folder or on the hub. No pickle is ever read, and none of
+the folder's code."""
 
 import functools
+import glob
 import json
 import os
 import pathlib
@@ -9,24 +10,32 @@ import sys
 from typing import Any
 
 from ..core.errors import UserError
-from ..data.tokenizers import Spec
 
-_TOKENIZER_FILES = (
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
 )
-_SMALL_FILES = ("config.json", "generation_config.json", *_TOKENIZER_FILES)
-_WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json")
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def find(name: str, weights: bool = False) -> pathlib.Path:
+def find(name: str, files: tuple[str, ...] = SMALL_FILES) -> pathlib.Path:
+    """The model's folder, in which at least `files` are present if the model has them."""
     if os.path.isdir(name):
         return pathlib.Path(name)
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise UserError(f"The model folder {name} does not exist.")
-    return _download(name, _WEIGHT_FILES if weights else _SMALL_FILES)
+    if name.lower().endswith(".json"):
+        raise UserError(f"The file {name} does not exist.")
+    return _download(name, files)
 
 
 @functools.cache
@@ -35,7 +44,7 @@ def _download(name: str, patterns: tuple[str, ...]) -> pathlib.Path:
     from huggingface_hub import utils
 
     silence = not utils.are_progress_bars_disabled() and not (
-        patterns == _WEIGHT_FILES and sys.stderr.isatty()
+        patterns != SMALL_FILES and sys.stderr.isatty()
     )
     try:
         if silence:
@@ -61,37 +70,30 @@ def read_json(path: pathlib.Path) -> dict[str, Any]:
     return content
 
 
+def write_json(path: pathlib.Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
 def read_config(name: str) -> dict[str, Any]:
     return read_json(find(name) / "config.json")
 
 
-def read_tokenizer(name: str, add_bos: bool | None) -> Spec | None:
-    folder = find(name)
-    if not (folder / "tokenizer.json").exists():
-        return None
-    eos_ids = []
-    for path in (folder / "generation_config.json", folder / "config.json"):
-        found = read_json(path).get("eos_token_id") if path.exists() else None
-        if found is not None:
-            eos_ids = found if isinstance(found, list) else [found]
-            break
-    present = [file for file in _TOKENIZER_FILES if (folder / file).exists()]
-    for file in present[1:]:
-        if file.endswith(".json"):
-            read_json(folder / file)
-    files = {file: (folder / file).read_text(encoding="utf-8-sig") for file in present}
-    return {"kind": "hub", "files": files, "eos_ids": eos_ids, "add_bos": add_bos}
+def read_generation_config(name: str) -> dict[str, Any]:
+    path = find(name) / "generation_config.json"
+    return read_json(path) if path.exists() else {}
 
 
 def weight_files(name: str) -> list[pathlib.Path]:
-    folder = find(name, weights=True)
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
+    folder = find(name, (_WHOLE, _INDEX))
+    if (folder / _WHOLE).exists():
+        return [folder / _WHOLE]
+    if not (folder / _INDEX).exists():
         raise UserError(
             f"{name} has no model.safetensors. meshloop reads no pickled weights: "
             "save the model again with Transformers' save_pretrained."
         )
-    shards = {os.path.basename(file) for file in read_json(index).get("weight_map", {}).values()}
-    return [folder / shard for shard in sorted(shards)]
+    shards = sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
+    for shard in shards:
+        if os.path.isabs(shard) or ".." in pathlib.Path(shard).parts:
+            raise UserError(f"{folder / _INDEX} names a file outside its folder: {shard}.")
+    return [find(name, tuple(map(glob.escape, shards))) / shard for shard in shards]

@@ -4,7 +4,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -21,22 +21,46 @@ _FLOATS = ("F16", "BF16", "F32", "F64")
 
 @dataclasses.dataclass(frozen=True)
 class HubWeights:
+    """A published model: its name or folder, and its settings."""
+
     name: str
     config: HubConfig
+    """As Transformers resolves it."""
+    written_config: HubConfig
+    generation_config: HubConfig
 
     def fingerprint(self) -> str:
         paths = [path.resolve() for path in folder.weight_files(self.name)]
-        return files.digest(
-            [(str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in paths if p.exists()]
-        )
+        states = [(str(path), path.stat()) for path in paths if path.exists()]
+        return files.digest([(p, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for p, s in states])
+
+    def is_bfloat16(self) -> bool:
+        """Whether every matrix is stored so, and loses nothing in that dtype."""
+        with self._tensors() as stored:
+            matrices = [tensor for tensor in stored.values() if len(tensor.get_shape()) > 1]
+            return all(tensor.get_dtype() == "BF16" for tensor in matrices)
 
     def load(self, wanted: Mapping[str, Any]) -> dict[str, jax.Array]:
-        import safetensors
-
         family, shape = families.family_of(self.config), families.architecture_of(self.config)
         tensors = family.tensors(shape)
+        with self._tensors() as stored:
+            if shape.tie_embeddings and "lm_head.weight" in stored:  # A file may hold either name.
+                head = stored.pop("lm_head.weight")
+                table = stored.setdefault(tensors[0].name, head)
+                if table is not head and not np.array_equal(head[:], table[:]):
+                    raise UserError(f"{self.name} ties its embeddings, yet lm_head.weight differs.")
+            self._check(tensors, stored, wanted)
+            with concurrent.futures.ThreadPoolExecutor(4) as pool:
+                loaded = pool.map(lambda tensor: _read(tensor, stored, wanted), tensors)
+                return {name: array for arrays in loaded for name, array in arrays.items()}
+
+    @contextlib.contextmanager
+    def _tensors(self) -> Iterator[dict[str, Any]]:
+        """Each tensor by its full name, still unread."""
+        import safetensors
+
+        family, stored = families.family_of(self.config), {}
         with contextlib.ExitStack() as stack:
-            stored = {}
             for path in folder.weight_files(self.name):
                 try:
                     file = stack.enter_context(safetensors.safe_open(path, framework="numpy"))
@@ -46,14 +70,7 @@ class HubWeights:
                     if not re.search(family.buffers, name):
                         bare = not name.startswith((family.base_prefix, "lm_head."))
                         stored[family.base_prefix * bare + name] = file.get_slice(name)
-            if shape.tie_embeddings and "lm_head.weight" in stored and tensors[0].name in stored:
-                if not np.array_equal(stored["lm_head.weight"][:], stored[tensors[0].name][:]):
-                    raise UserError(f"{self.name} ties its embeddings, yet lm_head.weight differs.")
-                del stored["lm_head.weight"]
-            self._check(tensors, stored, wanted)
-            with concurrent.futures.ThreadPoolExecutor(4) as pool:
-                loaded = pool.map(lambda tensor: _read(tensor, stored, wanted), tensors)
-                return {name: array for arrays in loaded for name, array in arrays.items()}
+            yield stored
 
     def _check(
         self, tensors: list[Tensor], stored: dict[str, Any], wanted: Mapping[str, Any]

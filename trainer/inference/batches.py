@@ -33,6 +33,7 @@ class Batcher:
         self.chunk = 16 if on_cpu else 128
         """Tokens in each row of a prefill."""
         self.prefill_sizes = (1, 2, 4, 8, 16, 32) if on_cpu else (1, 4, 16)
+        self.most_prefilled = self.chunk * self.prefill_sizes[-1]
         sizes = [1, 4, 8, 16, 24, 32, 48, 64, 96] if on_cpu else [8, 32]
         sizes += [2**power for power in range(7, 17)]
         self.generate_sizes = [*(size for size in sizes if size < most_generated), most_generated]

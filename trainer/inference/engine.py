@@ -66,11 +66,17 @@ class Engine:
         architecture = dataclasses.replace(
             self._shape, context=max(self.context, self._shape.context)
         )
-        plain = dataclasses.replace(config, architecture=architecture, lora_rank=0, remat="none")
+        # Merged into narrower weights, most of an adapter's update would be rounded away.
+        self._merges = {config.dtype, _or_the_models(settings.weight_dtype, model)} == {"float32"}
+        rank = 0 if self._merges else config.lora_rank
+        plain = dataclasses.replace(config, architecture=architecture, lora_rank=rank, remat="none")
         self._programs = programs_for(model.clone(config=plain), mesh)
         self.params = self._convert(model, params)
         most_generated = self.num_slots * (1 + settings.speculative_tokens)
         self._batcher = Batcher(self.context, self.page_size, most_generated)
+        self.prefill_row = self._batcher.chunk
+        self.prefill_tokens = settings.prefill_tokens or self._batcher.most_prefilled
+        """How many prompt tokens may come between two decoding steps."""
 
         self._kv_dtype = _or_the_models(settings.kv_cache_dtype, model)
         self._scales: list[Any] = [(None, None)] * self._shape.num_layers
@@ -149,6 +155,10 @@ class Engine:
         """Forgets the slot's tokens and settings."""
         return self.insert(state, slot, _IDLE, (0, 0), (), 0)
 
+    def wait(self, state: DecodeState) -> None:
+        """Returns once the devices have done all that was asked of this state."""
+        jax.block_until_ready(state.pools)
+
     def copy_pages(self, state: DecodeState, pairs: Sequence[tuple[int, int]]) -> DecodeState:
         """Copies each pair's first page over its second."""
         pools = self._with_room(state.pools, [Span((), 0, pair) for pair in pairs])
@@ -181,7 +191,7 @@ class Engine:
 
     def _convert(self, model: Decoder, params: Tree) -> Tree:
         dtype = _or_the_models(self.settings.weight_dtype, model)
-        if dtype == "float32" and not model.config.lora_rank:
+        if dtype == "float32" and not (self._merges and model.config.lora_rank):
             return params
         # Block by block, they share one compiled program.
         convert = programs_for(model, self._mesh).convert

@@ -7,15 +7,16 @@ from typing import Any
 from ..core import values
 from ..core.contracts import Record
 from ..core.errors import UserError
-from ..data import chat
-from ..data.examples import json_field, text_field
+from ..data.chat_template import template_of
+from ..data.conversation import Conversation
+from ..data.fields import Cell, text_field
 from ..data.images import read_image
-from ..data.readers import Cell
+from ..data.prompts import is_chat
 from ..data.tokenizers import Tokenizer
 from .engine import Engine
 from .guides import guide_for
 from .requests import Answer, BeamSearch, OnPiece, Request, Samples, refusal
-from .scheduler import Scheduler
+from .scheduler import ContextExceeded, Scheduler
 from .settings import Sampling
 
 ROW_SETTINGS = ("seed", *Sampling.knobs())
@@ -31,6 +32,8 @@ class TextGenerator:
     ) -> None:
         self.schedulers = [Scheduler(engine) for engine in engines]
         self.tokenizer, self._sampling, self._seed = tokenizer, sampling, seed
+        self.date: str | None = None
+        """The day that a chat template takes for today; None is the real one."""
 
     def run(self, rows: Iterable[tuple[int, Record]]) -> Iterator[Record]:
         """`rows` pairs each row with its number, on which its randomness depends unless it has a
@@ -80,18 +83,23 @@ class TextGenerator:
                 sampling.set_from_text(name, value)
             else:
                 setattr(sampling, name, value)
+        template = template_of(self.tokenizer) if is_chat(row) else None
         if sampling.eos_ids is None or sampling.ignore_eos:
             known = [
                 token for token in self.tokenizer.eos_ids if token < scheduler.engine.vocab_size
             ]
             sampling.eos_ids = [] if sampling.ignore_eos else known
+            if template and not sampling.ignore_eos:
+                _stop_at_the_end_of_a_turn(sampling, template.stop)
         sampling.check_sampling(scheduler.engine.vocab_size)
         image = _image(row, scheduler.engine)
         prompt = [0] * scheduler.engine.image_tokens + prompt if prompt else prompt
         scheduler.check(len(prompt), sampling.max_new_tokens)
         schema = sampling.json_schema
         guide = None if schema is None else guide_for(schema, self.tokenizer)
-        return Request(prompt, sampling, seed, is_text, image, guide)
+        return Request(
+            prompt, sampling, seed, is_text, image, guide, template.lead if template else ""
+        )
 
     def restart(self) -> None:
         """After a failed step, which has consumed the state. Every request is forgotten."""
@@ -110,9 +118,9 @@ class TextGenerator:
         return any(scheduler.load < scheduler.engine.num_slots for scheduler in self.schedulers)
 
     def _tokens(self, row: Record, engine: Engine) -> tuple[list[int], bool]:
-        tokenizer, is_chat = self.tokenizer, "prompt" not in row
-        if is_chat:
-            text = chat.render(tokenizer, chat.check_messages(json_field(row, "messages")), True)
+        tokenizer, literal = self.tokenizer, None
+        if is_chat(row):
+            text, literal = template_of(tokenizer).prompt(Conversation.of_row(row), self.date)
         elif isinstance(row["prompt"], list):
             ids = values.check("prompt", row["prompt"], list[values.Natural])
             if max(ids, default=0) >= engine.vocab_size:
@@ -124,15 +132,25 @@ class TextGenerator:
         else:
             text = text_field(row, "prompt")
         if len(text) > _LONGEST_TOKEN_CHARACTERS * engine.context:
-            raise UserError(
+            raise ContextExceeded(
                 f"The prompt has {len(text):,} characters; the context, {engine.context} tokens."
             )
         try:
             text.encode()
         except UnicodeEncodeError:
             raise UserError("The prompt is not valid Unicode.") from None
+        if literal is not None:
+            return tokenizer.encode_chat(text, literal)[0], True
         ids = tokenizer.encode(text)
-        return ids if is_chat or not ids else [*tokenizer.missing_prefix(ids), *ids], True
+        return ids and [*tokenizer.missing_prefix(ids), *ids], True
+
+
+def _stop_at_the_end_of_a_turn(sampling: Sampling, marker: int | str | None) -> None:
+    """A base model's EOS is not the marker that it learns from conversations."""
+    if isinstance(marker, int):
+        sampling.eos_ids = list(dict.fromkeys([*(sampling.eos_ids or ()), marker]))
+    elif marker and sampling.num_beams == 1 and sampling.json_schema is None:
+        sampling.stop = [*sampling.stop_strings, marker]
 
 
 def _image(row: Record, engine: Engine) -> Any:

@@ -65,13 +65,17 @@ def guide_for(schema: dict[str, Any] | str, tokenizer: Tokenizer) -> Guide:
 @functools.lru_cache(maxsize=4)
 def vocabulary(tokenizer: Tokenizer) -> Any:
     """The tokenizer as llguidance knows it. One without an EOS gets one that is never sampled."""
-    library, size = _library(), tokenizer.vocab_size
-    endings = list(tokenizer.eos_ids) or [size]
+    library = _library()
     if isinstance(tokenizer, HubTokenizer):
+        text, endings = tokenizer.hub_files()["tokenizer.json"], list(tokenizer.eos_ids)
+        if not endings:
+            import tokenizers
+
+            extended = tokenizers.Tokenizer.from_str(text)
+            extended.add_special_tokens(["<|no end of text|>"])
+            text, endings = extended.to_str(), [tokenizer.vocab_size]
         try:
-            return library.LLTokenizer(
-                tokenizer.hub_files()["tokenizer.json"], max(size, max(endings) + 1), endings
-            )
+            return library.LLTokenizer(text, max(tokenizer.vocab_size, max(endings) + 1), endings)
         except ValueError as error:
             raise UserError(f"llguidance cannot read this tokenizer: {error}") from None
     return library.LLTokenizer(library.TokenizerWrapper(_Pieces(tokenizer)))

@@ -16,6 +16,8 @@ class PagePool:
         self._free = list(reversed(range(first_pages)))
         self._untouched = first_pages
         self.holders: collections.Counter[int] = collections.Counter()
+        self.unfilled: set[int] = set()
+        """Held pages whose content is known, but still to be computed by any of their holders."""
         self._idle: collections.OrderedDict[int, None] = collections.OrderedDict()
         self._page_of: dict[bytes, int] = {}
         self._keys_of: dict[int, list[bytes]] = {}
@@ -29,8 +31,7 @@ class PagePool:
             page = self._free.pop()
         elif self._idle:
             page, _ = self._idle.popitem(last=False)
-            for key in self._keys_of.pop(page):
-                del self._page_of[key]
+            self._forget(page)
         else:
             assert self._untouched < self.num_pages
             page, self._untouched = self._untouched, self._untouched + 1
@@ -48,6 +49,9 @@ class PagePool:
             self.holders[page] -= 1
             if not self.holders[page]:
                 del self.holders[page]
+                if page in self.unfilled:
+                    self.unfilled.remove(page)
+                    self._forget(page)
                 if page in self._keys_of:
                     self._idle[page] = None
                 else:
@@ -67,6 +71,10 @@ class PagePool:
                 break
             pages.append(self._page_of[key])
         return pages
+
+    def _forget(self, page: int) -> None:
+        for key in self._keys_of.pop(page, ()):
+            del self._page_of[key]
 
 
 def page_keys(tokens: Sequence[int], page_size: int, context: bytes = b"") -> list[bytes]:

@@ -145,8 +145,10 @@ class Programs:
         return jax.tree.map(lambda row: jnp.broadcast_to(row, (count, *row.shape)), slot)
 
     def _convert(self, params: Tree, dtype: str) -> Tree:
-        """Merges adapters and narrows the matrices, once, instead of at every step."""
-        weights = lora.merged(trees.flatten(params), self._model.config.lora_scale)
+        """Narrows the matrices or, in float32, merges adapters: once, instead of at every step."""
+        weights = trees.flatten(params)
+        if dtype == "float32":
+            return trees.nest(lora.merged(weights, self._model.config.lora_scale))
         for name, array in weights.items():
             if name.endswith(("kernel", "embedding")):
                 weights[name] = Int8Matrix.of(array) if dtype == "int8" else array.astype(dtype)

@@ -24,6 +24,9 @@ class Request:
     prompt_is_text: bool = True
     image: Any = None
     guide: Guide | None = None
+    lead: str = ""
+    """White space that a chat template puts before an answer, and that is no part of it."""
+    caller: Any = None
 
 
 OnPiece = Callable[[int, Record], Any] | None
@@ -51,7 +54,9 @@ class Answer(abc.ABC):
     def _stream(self) -> TextStream:
         request = self.request
         stops = request.sampling.stop_strings
-        return TextStream(self._tokenizer, request.prompt, stops, request.prompt_is_text)
+        return TextStream(
+            self._tokenizer, request.prompt, stops, request.prompt_is_text, request.lead
+        )
 
     def _record(
         self, text: str, tokens: list[int], reason: str | None, logprobs: list[float]
@@ -87,6 +92,7 @@ class Samples(Answer):
                 self,
                 request.image,
                 request.guide.copy() if request.guide else None,
+                request.caller,
             )
             scheduler.submit(generation)
             self._generations.append(generation)
@@ -197,7 +203,14 @@ class BeamSearch(Answer):
         prompts = [self.request.prompt + beam.tokens for beam in beams]
         self._beams, self._pending = beams, len(beams)
         self._generations = [
-            Generation(tokens, len(tokens), step, owner=self, image=self.request.image)
+            Generation(
+                tokens,
+                len(tokens),
+                step,
+                owner=self,
+                image=self.request.image,
+                caller=self.request.caller,
+            )
             for tokens in prompts
         ]
         for generation in self._generations:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,10 @@ from .settings import Sampling
 _LOOK_UP_LENGTHS = (3, 2)
 
 
+class ContextExceeded(UserError):
+    """A prompt is too long for the model."""
+
+
 @dataclasses.dataclass(eq=False)
 class Generation:
     """One sequence on its way through the engine."""
@@ -26,6 +31,8 @@ class Generation:
     owner: Any = None
     image: Any = None
     guide: Guide | None = None
+    caller: Any = None
+    """Callers take turns; the sequences of one go in order."""
     finish_reason: str | None = None
     logprobs: list[float] = dataclasses.field(default_factory=list)
     top_logprobs: list[list[tuple[int, float]]] = dataclasses.field(default_factory=list)
@@ -33,6 +40,12 @@ class Generation:
     prompt_top_logprobs: list[list[tuple[int, float]]] = dataclasses.field(default_factory=list)
     pages: list[int] = dataclasses.field(default_factory=list)
     slot: int | None = None
+    prefilled: int | None = None
+    """How many tokens are in its pages, for as long as it is being prefilled."""
+    prefilled_at: int = 0
+    """When it last had a turn at that."""
+    copy_from: list[int] = dataclasses.field(default_factory=list)
+    """A page that it holds meanwhile, to copy its partial last page from."""
 
 
 @dataclasses.dataclass
@@ -48,8 +61,11 @@ class Statistics:
 
 
 class Scheduler:
-    """First come, first served. When pages run out the newest sequence yields, so the oldest
-    always advances, and every sequence becomes the oldest in time."""
+    """Each step prefills a bounded number of tokens, and then decodes every sequence that is ready.
+
+    When pages run out the newest sequence yields, so the oldest always advances, and every
+    sequence becomes the oldest in time.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self.state = engine, engine.init_decode_state()
@@ -60,6 +76,7 @@ class Scheduler:
         self._free_slots = list(reversed(range(engine.num_slots)))
         self._under_way: tuple[list[tuple[Generation, list[int]]], Any] = ([], None)
         self._only_scored: list[Generation] = []
+        self._turns = itertools.count(1)
 
     @property
     def load(self) -> int:
@@ -71,7 +88,7 @@ class Scheduler:
         if not prompt_length:
             raise UserError("The prompt is empty: it has 0 tokens, and decoding needs at least 1.")
         if prompt_length + bool(max_new_tokens) > engine.context:
-            raise UserError(
+            raise ContextExceeded(
                 f"The prompt has {prompt_length} tokens, "
                 f"which leaves no room in the context of {engine.context}."
             )
@@ -101,10 +118,10 @@ class Scheduler:
         """Starts a step. Other engines' steps may be started before `collect` waits for it."""
         self._make_room()
         self._admit()
+        self._prefill()
+        ready = [item for item in self.running if item.prefilled is None]
         # Sequences of like length stand together, because attention reads them together.
-        batch = [
-            (item, self._guess(item)) for item in sorted(self.running, key=lambda g: len(g.tokens))
-        ]
+        batch = [(item, self._guess(item)) for item in sorted(ready, key=lambda g: len(g.tokens))]
         spans = [
             Span(
                 (token,),
@@ -120,15 +137,15 @@ class Scheduler:
             self.state, sampled = self.engine.generate(self.state, spans)
             self._under_way = batch, sampled
             self.statistics.steps += 1
-            self.statistics.held_tokens += sum(len(item.tokens) for item in self.running)
-            self.statistics.held_room += (
-                sum(len(item.pages) for item in self.running) * self.engine.page_size
-            )
+            self.statistics.held_tokens += sum(len(item.tokens) for item in ready)
+            self.statistics.held_room += sum(len(g.pages) for g in ready) * self.engine.page_size
 
     def collect(self) -> list[Generation]:
         """Waits for the step, and returns the sequences that advanced or finished."""
         (batch, sampled), self._under_way = self._under_way, ([], None)
         advanced, self._only_scored = self._only_scored, []
+        if not batch:  # Or prefills would queue up on the devices, ahead of whoever comes next.
+            self.engine.wait(self.state)
         rows = list(zip(*(array.tolist() for array in sampled), strict=True)) if batch else []
         at = 0
         for item, guesses in batch:
@@ -160,7 +177,7 @@ class Scheduler:
             item.finish_reason = "length"
 
     def _make_room(self) -> None:
-        for item in list(self.running):
+        for item in [item for item in self.running if item.prefilled is None]:
             while item.slot is not None and len(item.pages) < self._pages_for(len(item.tokens)):
                 if self.pool.available:
                     item.pages.append(self.pool.take())
@@ -170,67 +187,107 @@ class Scheduler:
                     self.statistics.preemptions += 1
 
     def _admit(self) -> None:
-        admitted, spans, copies = [], [], []
-        while self.waiting and self._free_slots:
-            item = self.waiting[0]
-            span, copy = self._give_pages(item)
-            if span is None:
+        """Gives out slots and pages, first to the callers that have the fewest."""
+        if not (self.waiting and self._free_slots):
+            return
+        held = collections.Counter(item.caller for item in self.running)
+        queues: dict[Any, collections.deque[Generation]] = {}
+        for item in self.waiting:
+            queues.setdefault(item.caller, collections.deque()).append(item)
+        while queues and self._free_slots:
+            caller = min(queues, key=held.__getitem__)
+            item = queues[caller].popleft()
+            if not self._give_pages(item):
                 break
             item.slot = self._free_slots.pop()
-            self.running.append(self.waiting.popleft())
-            admitted.append(item)
-            spans.append(span)
-            copies += copy
-        if not admitted:
-            return
-        self.state, scored = self.engine.prefill(self.state, spans)
-        if copies:
-            self.state = self.engine.copy_pages(self.state, copies)
-            self.pool.drop([source for source, _ in copies])
-        for item, span, rows in zip(admitted, spans, scored, strict=True):
-            if span.targets is not None:
-                item.prompt_logprobs = [row[1] for row in rows]
-                item.prompt_top_logprobs = [_top_pairs(item.sampling, *row[2:]) for row in rows]
-            if item.sampling.max_new_tokens:
-                request = item.sampling, item.key, item.tokens, item.prompt_length
-                self.state = self.engine.insert(self.state, item.slot or 0, *request)
-            else:
-                item.finish_reason = "length"
-                self._retire(item)
-                self._only_scored.append(item)
+            self.waiting.remove(item)
+            self.running.append(item)
+            held[caller] += 1
+            if not queues[caller]:
+                del queues[caller]
 
-    def _give_pages(self, item: Generation) -> tuple[Span | None, list[tuple[int, int]]]:
-        """Returns what is left to prefill, or None if the pool lacks room, and pages to copy."""
-        size, known = self.engine.page_size, item.tokens[:-1]
-        keys = self._keys(item)
-        must_score = item.sampling.prompt_logprobs and item.prompt_logprobs is None
-        found = [] if must_score else self.pool.look_up(keys)
+    def _give_pages(self, item: Generation) -> bool:
+        """Returns whether the pool had room. Pages are shared even before they are filled."""
+        size, known, keys = self.engine.page_size, len(item.tokens) - 1, self._keys(item)
+        found = [] if _must_score(item) else self.pool.look_up(keys)
         self.pool.hold(found)
         # A partial page will be written to, so it is copied, not shared.
-        shared, partial = found[: len(known) // size], found[len(known) // size :]
-        needed = self._pages_for(len(known) + bool(item.sampling.max_new_tokens)) - len(shared)
+        shared, partial = found[: known // size], found[known // size :]
+        needed = self._pages_for(known + bool(item.sampling.max_new_tokens)) - len(shared)
         if needed > self.pool.available:
             self.pool.drop(partial)
             partial = []
         # Some room stays free for the running sequences, or the newcomer would yield at once.
         if needed + -(-len(self.running) // 2) > self.pool.available:
             self.pool.drop(shared + partial)
-            return None, []
+            return False
         item.pages = shared + [self.pool.take() for _ in range(needed)]
+        item.prefilled, item.copy_from = 0, partial
+        self.pool.unfilled.update(item.pages[len(shared) : self._pages_for(known)])
         self.pool.remember(keys, item.pages)
-        start = len(known) if partial else len(shared) * size
-        self.statistics.reused += start
-        self.statistics.prefilled += len(known) - start
-        targets = item.tokens[1:] if must_score else None
-        span = Span(
-            known[start:],
-            start,
-            item.pages,
-            targets=targets,
-            image=item.image,
-            top_count=item.sampling.top_logprobs,
-        )
-        return span, [(source, item.pages[len(shared)]) for source in partial]
+        if _must_score(item):
+            item.prompt_logprobs, item.prompt_top_logprobs = [], []
+        return True
+
+    def _prefill(self) -> None:
+        """Takes each caller's oldest prompt before anyone's second, and those in rotation."""
+        ahead: collections.Counter[Any] = collections.Counter()
+        rank = {}
+        for item in (item for item in self.running if item.prefilled is not None):
+            rank[item] = ahead[item.caller], item.prefilled_at
+            ahead[item.caller] += 1
+        budget, row, spans = self.engine.prefill_tokens, self.engine.prefill_row, {}
+        copies: list[tuple[int, int]] = []
+        for item in sorted(rank, key=rank.__getitem__):
+            start = self._skip_filled(item, copies)
+            end = min(len(item.tokens) - 1, start + max(budget, 0))
+            if end > start or end == len(item.tokens) - 1:
+                spans[item] = _span(item, start, end)
+                budget -= -(-(end - start) // row) * row
+                self._mark_filled(item, start, end)
+        if not spans:
+            return
+        self.state, scored = self.engine.prefill(self.state, list(spans.values()))
+        if copies:
+            self.state = self.engine.copy_pages(self.state, copies)
+        for (item, span), rows in zip(spans.items(), scored, strict=True):
+            if span.targets and item.prompt_logprobs is not None:
+                item.prompt_logprobs += [row[1] for row in rows]
+                item.prompt_top_logprobs += [_top_pairs(item.sampling, *row[2:]) for row in rows]
+            if item.prefilled == len(item.tokens) - 1:
+                self._start_decoding(item)
+
+    def _skip_filled(self, item: Generation, copies: list[tuple[int, int]]) -> int:
+        """Where its prefill goes on: past the pages that other sequences have filled."""
+        size, known, at = self.engine.page_size, len(item.tokens) - 1, item.prefilled or 0
+        if _must_score(item):
+            return at
+        while at // size < known // size and item.pages[at // size] not in self.pool.unfilled:
+            at = (at // size + 1) * size
+        if at // size == known // size and set(item.copy_from) - self.pool.unfilled:
+            copies.append((item.copy_from[0], item.pages[at // size]))
+            at = known
+        self.statistics.reused += at - (item.prefilled or 0)
+        item.prefilled = at
+        return at
+
+    def _mark_filled(self, item: Generation, start: int, end: int) -> None:
+        size = self.engine.page_size
+        last = len(item.pages) if end == len(item.tokens) - 1 else end // size
+        self.pool.unfilled.difference_update(item.pages[start // size : last])
+        self.statistics.prefilled += end - start
+        item.prefilled, item.prefilled_at = end, next(self._turns)
+
+    def _start_decoding(self, item: Generation) -> None:
+        self.pool.drop(item.copy_from)
+        item.prefilled, item.copy_from = None, []
+        if item.sampling.max_new_tokens:
+            request = item.sampling, item.key, item.tokens, item.prompt_length
+            self.state = self.engine.insert(self.state, item.slot or 0, *request)
+        else:
+            item.finish_reason = "length"
+            self._retire(item)
+            self._only_scored.append(item)
 
     def _guess(self, item: Generation) -> list[int]:
         """What followed the sequence's last tokens when they occurred before, as pages allow."""
@@ -245,12 +302,14 @@ class Scheduler:
 
     def _retire(self, item: Generation) -> None:
         assert item.slot is not None
-        self.pool.remember(self._keys(item), item.pages)
+        if item.prefilled is None:
+            self.pool.remember(self._keys(item), item.pages)
+        self.pool.drop(item.copy_from)
         self._trim(item, 0)
         self.state = self.engine.release(self.state, item.slot)
         self._free_slots.append(item.slot)
         self.running.remove(item)
-        item.slot = None
+        item.slot, item.prefilled, item.copy_from = None, None, []
 
     def _trim(self, item: Generation, length: int) -> None:
         keep = self._pages_for(length)
@@ -269,6 +328,25 @@ class Scheduler:
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.engine.page_size)
+
+
+def _must_score(item: Generation) -> bool:
+    """Whether log-probabilities of its prompt are still to come, which no cached page holds."""
+    scored = item.prompt_logprobs
+    return item.sampling.prompt_logprobs and (
+        scored is None or len(scored) < item.prompt_length - 1
+    )
+
+
+def _span(item: Generation, start: int, end: int) -> Span:
+    return Span(
+        item.tokens[start:end],
+        start,
+        item.pages,
+        targets=item.tokens[start + 1 : end + 1] if _must_score(item) else None,
+        image=item.image,
+        top_count=item.sampling.top_logprobs,
+    )
 
 
 def _top_pairs(sampling: Sampling, tokens: Any, logprobs: Any) -> list[tuple[int, float]]:

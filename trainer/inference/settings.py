@@ -94,6 +94,7 @@ class EngineSettings(Knobs):
     kv_cache_dtype: Literal["auto", "float32", "bfloat16", "int8", "int8_static"] = "auto"
     weight_dtype: Literal["auto", "float32", "bfloat16", "int8"] = "auto"
     calibration_files: Files = "pydoc:train"
+    prefill_tokens: Count | None = None
     prefix_cache: bool = True
     speculative_tokens: Annotated[int, Range(0, 16)] = 0
 

@@ -1,5 +1,6 @@
 """Turns tokens into text as they come, never splitting a character or leaking a stop string."""
 
+import os
 from collections.abc import Sequence
 
 from ..data.tokenizers import Tokenizer
@@ -15,8 +16,11 @@ class TextStream:
         prompt: Sequence[int],
         stops: Sequence[str],
         prompt_is_text: bool,
+        lead: str = "",
     ) -> None:
-        """Only a prompt given as ids can end inside a character, which the output completes."""
+        """Only a prompt given as ids can end inside a character, which the output completes.
+        If the output starts with `lead`, that is dropped."""
+        self._lead, self._spelt = lead, tokenizer.special_ids(stops)
         self._tokenizer, self._stops = tokenizer, stops
         self._held, self._told = "", 0
         self.stopped = False
@@ -36,6 +40,11 @@ class TextStream:
         if news:  # If the prompt's last character was never completed, it is still not output.
             news = news[: self._unfinished].lstrip(_INCOMPLETE) + news[self._unfinished :]
             self._unfinished = 0
+        news += self._spelt.get(token, "")  # Special tokens have no text, unless a stop names them.
+        if news and self._lead:
+            shared = os.path.commonprefix([news, self._lead])  # noqa: RUF071
+            news = news[len(shared) :]
+            self._lead = "" if news else self._lead[len(shared) :]
         self._held += news
         self._told = max(self._told, len(complete))
         if complete == decoded:

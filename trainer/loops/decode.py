@@ -12,16 +12,16 @@ from ..core import console, files
 from ..core.contracts import Dataset, Record, Tree
 from ..core.errors import UserError
 from ..data.examples import all_text
-from ..data.prompts import PromptSet
+from ..data.prompts import PromptSet, is_chat, reference_of
 from ..data.sources import Source
 from ..inference.engine import Engine
 from ..inference.generator import ROW_SETTINGS, TextGenerator
 from ..inference.guides import guide_for
 from ..inference.settings import EngineSettings, Sampling, values_of
 from ..models.decoder import Decoder
-from .drafts import Draft, read_records
+from .drafts import read_records
 from .infer import MethodDecoding
-from .job import Job
+from .job import Launch
 from .passes import Pass
 from .session import Session, Weights
 
@@ -34,11 +34,9 @@ class Decoding(Pass):
 
     kind, output_name = "decode", "decoder_out"
 
-    def __init__(self, session: Session, job: Job, prompts: PromptSet) -> None:
-        sampling, engine = decode_settings(session)
+    def __init__(self, session: Session, launch: Launch, prompts: PromptSet) -> None:
         content = prompts.prepare(session.runtime, ROW_SETTINGS)
-        settings = [content, sampling.knob_values(), engine.knob_values(), session.experiment.seed]
-        super().__init__(session, job, prompts.name, [settings, repr(session.task.model)])
+        super().__init__(session, launch, prompts, [content, _calibration_tokens(session)])
         self._prompts = prompts
 
     def compute(self, weights: Weights) -> Record:
@@ -46,9 +44,9 @@ class Decoding(Pass):
         team, teams = self.session.backend.teams()
         writes = team == jax.process_index()
         path = self.output_path(weights.step, team)
-        stamp = files.digest(self.stamp(weights.id), teams)
         generator = make_generator(self.session, weights.params)
-        draft = Draft(path, stamp, self.session.runtime) if writes else None
+        generator.date = getattr(generator.tokenizer, "date", None)
+        draft = self.draft(path, weights.id, teams) if writes else None
         done = processes.exchange("main", draft.rows if draft else 0)[team]
         if done:
             console.say(f"decode {self.dataset}: {done:,} rows were done before.")
@@ -114,15 +112,15 @@ class Decoding(Pass):
         ]
 
 
-def decodings(session: Session, job: Job) -> list[Pass]:
+def decodings(session: Session, launch: Launch) -> list[Pass]:
     if not session.datasets["decode"]:
         raise UserError(
             f"{session.experiment.qualified_name()} has nothing to decode: no decoder_datasets()."
         )
     return [
-        MethodDecoding(session, job, data, "decode")
+        MethodDecoding(session, launch, data, "decode")
         if isinstance(data, Dataset)
-        else Decoding(session, job, data)
+        else Decoding(session, launch, data)
         for data in session.datasets["decode"]
     ]
 
@@ -146,14 +144,7 @@ def make_generator(session: Session, params: Tree, fixed_pool: bool = False) -> 
     sampling, settings = decode_settings(session)
     model, tokenizer = session.task.model, session.task.tokenizer
     assert tokenizer
-    calibration: list[int] = []
-    if settings.kv_cache_dtype == "int8_static":
-        texts = all_text([Source(knob="calibration_files", files=settings.calibration_files)])
-        tokens = itertools.chain.from_iterable(
-            tokenizer.encode(text[: 16 * _CALIBRATION_TOKENS]) for text in texts
-        )
-        tokens = itertools.chain(tokenizer.prefix, tokens)
-        calibration = list(itertools.islice(tokens, _CALIBRATION_TOKENS))
+    calibration = _calibration_tokens(session)
     engines = [
         Engine(
             model,
@@ -170,17 +161,26 @@ def make_generator(session: Session, params: Tree, fixed_pool: bool = False) -> 
     return TextGenerator(engines, tokenizer, sampling, session.experiment.seed)
 
 
+def _calibration_tokens(session: Session) -> list[int]:
+    settings, tokenizer = decode_settings(session)[1], session.task.tokenizer
+    if settings.kv_cache_dtype != "int8_static" or not tokenizer:
+        return []
+    texts = all_text([Source(knob="calibration_files", files=settings.calibration_files)])
+    encoded = (tokenizer.encode(text[: 16 * _CALIBRATION_TOKENS]) for text in texts)
+    tokens = itertools.chain(tokenizer.prefix, itertools.chain.from_iterable(encoded))
+    return list(itertools.islice(tokens, _CALIBRATION_TOKENS))
+
+
 def _record(number: int, where: str, row: Record, result: Record) -> Record:
     record = {
         "id": row.get("id", number),
-        "prompt": row.get("prompt", row.get("messages")),
+        "prompt": row.get("messages" if is_chat(row) else "prompt"),
         **result,
     }
     if "error" in record:
         record["error"] = f"{where}: {record['error']}"
-    reference = row.get("reference", row.get("completion"))
-    if reference is not None:
-        matches = "error" not in record and record["text"].strip() == str(reference).strip()
+    if reference := reference_of(row):
+        matches = "error" not in record and record["text"].strip() == reference.strip()
         record |= {"reference": reference, "exact_match": matches}
     return record
 

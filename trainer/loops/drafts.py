@@ -1,5 +1,6 @@
 """A JSON Lines output that grows in a hidden draft, which an interrupted run continues."""
 
+import glob
 import itertools
 import json
 import pathlib
@@ -14,16 +15,18 @@ from ..core.runtime import cache_folder
 
 
 class Draft:
-    def __init__(self, target: epath.Path, stamp: str, runtime: ConfigDict) -> None:
-        """Keeps the whole rows of a draft with this `stamp`, and removes any other draft."""
+    def __init__(self, target: epath.Path, stamp: str, runtime: ConfigDict, afresh: bool) -> None:
+        """Keeps the whole rows of a draft with this `stamp`, unless it starts `afresh`, and
+        removes any other draft. The caller must hold the output's lock."""
         if files.is_remote(target):  # A bucket cannot append.
             folder = cache_folder(runtime, "drafts") / files.digest(str(target))
         else:
             folder = pathlib.Path(target.parent)
         folder.mkdir(parents=True, exist_ok=True)
         self.path = folder / f".{target.name}.{stamp[:12]}.draft"
-        for other in set(folder.glob(f".{target.name}.*.draft")) - {self.path}:
-            other.unlink()
+        for other in folder.glob(f".{glob.escape(target.name)}.*.draft"):
+            if afresh or other != self.path:
+                other.unlink()
         self.path.touch()
         self.rows = size = 0
         with self.path.open("r+b") as file:

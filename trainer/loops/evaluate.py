@@ -10,8 +10,8 @@ import numpy as np
 from ..core import files
 from ..core.contracts import Batch, Dataset, Record, means
 from ..core.errors import UserError
-from .job import Job
-from .passes import Pass, prepared
+from .job import Launch
+from .passes import Pass
 from .session import Session, Weights
 
 _SHOWN_EXAMPLES = 16
@@ -20,8 +20,8 @@ _SHOWN_EXAMPLES = 16
 class Evaluation(Pass):
     kind, output_name = "eval", "eval_out"
 
-    def __init__(self, session: Session, job: Job, dataset: Dataset) -> None:
-        super().__init__(session, job, dataset.name, prepared(session, dataset))
+    def __init__(self, session: Session, launch: Launch, dataset: Dataset) -> None:
+        super().__init__(session, launch, dataset, dataset.prepare(session.runtime))
         self._data = dataset
 
     def compute(self, weights: Weights) -> Record:
@@ -65,5 +65,5 @@ def evaluation_sets(session: Session) -> list[Dataset]:
     return session.datasets["eval"]
 
 
-def evaluations(session: Session, job: Job) -> list[Pass]:
-    return [Evaluation(session, job, dataset) for dataset in evaluation_sets(session)]
+def evaluations(session: Session, launch: Launch) -> list[Pass]:
+    return [Evaluation(session, launch, dataset) for dataset in evaluation_sets(session)]

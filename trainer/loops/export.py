@@ -3,11 +3,10 @@
 import os
 import pathlib
 import re
-import tempfile
 
 import jax
 
-from ..core import console, trees
+from ..core import console, files, trees
 from ..core.errors import UserError
 from ..hub import export as hub
 from ..hub.load import HubWeights
@@ -22,9 +21,10 @@ def export(
     experiment: Experiment, launch: Launch, output_dir: str, adapter: bool, dtype: str
 ) -> None:
     """The folder appears whole or not at all, and never replaces files."""
+    if files.is_remote(output_dir):
+        raise UserError(f"--output_dir must be a local folder, not {output_dir}.")
     target = pathlib.Path(output_dir).expanduser().resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"{target} is not empty. Choose a new --output_dir.")
+    _require_empty(target)
     if jax.process_count() > 1:
         raise UserError("Export runs in one process; a checkpoint opens on any devices.")
     session, weights = open_weights(experiment, launch)
@@ -39,21 +39,30 @@ def export(
     trained = task.learner.trainable(named) if task.learner else ()
     if adapter and (
         base is None
-        or experiment.warm_start_dir
+        or session.experiment.warm_start_dir
         or not all(re.search(lora.ADAPTER, n) for n in trained)
     ):
         raise UserError(
             "--export_adapter needs a pretrained model of which only LoRA weights were trained."
         )
 
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-        draft = pathlib.Path(scratch, "model")
+    with files.draft_of(target) as draft:
         draft.mkdir()
-        common = draft, task.model.config, named, task.tokenizer, base.config if base else {}
+        model = draft, task.model.config, named, task.tokenizer
         if adapter and base:
-            hub.write_adapter(*common, base.name)
+            hub.write_adapter(*model, base, dtype)
         else:
-            hub.write_model(*common, dtype)
+            hub.write_model(*model, base, dtype)
+        _require_empty(target)  # Another export may have finished meanwhile.
         os.replace(draft, target)
     console.say(f"Exported step {weights.step} to {target}")
+    if base and dtype != "float32" and weights.step and not task.model.config.lora_rank:
+        least = float(jax.numpy.finfo(dtype).eps) / 2
+        console.say(
+            f"In {dtype}, a weight that tuning moved by under {least:.2%} may be as it was."
+        )
+
+
+def _require_empty(target: pathlib.Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} is not empty. Choose a new --output_dir.")

@@ -16,10 +16,10 @@ from ..core import authors, console, files, trees
 from ..core.contracts import Batch, Dataset, Metrics, Record, Tree
 from ..core.errors import UserError
 from ..inference.method_runner import Method
-from .drafts import Draft, read_records
+from .drafts import read_records
 from .evaluate import evaluation_sets
-from .job import Job
-from .passes import Pass, prepared
+from .job import Launch
+from .passes import Pass
 from .session import Session, Weights
 
 _DEFAULT_METHODS = ("predict", "score", "compute_predictions")
@@ -31,18 +31,16 @@ class Inference(Pass):
     output_name = "output"
 
     def __init__(
-        self, session: Session, job: Job, dataset: Dataset, method: str, suffix: str = "jsonl"
+        self, session: Session, launch: Launch, dataset: Dataset, method: str, suffix: str = "jsonl"
     ) -> None:
         self._method, self._suffix = Method(session.task.model, method), suffix
         self._data = dataset.for_inference()
         self.kind = getattr(self, "kind", f"infer_{method}")
-        content, fields, model = prepared(session, self._data)
-        del fields["batch_size"]
-        super().__init__(session, job, dataset.name, [content, fields, model, suffix])
+        super().__init__(session, launch, dataset, self._data.prepare(session.runtime))
 
     def compute(self, weights: Weights) -> Record:
-        path, runtime = self.output_path(weights.step, 0), self.session.runtime
-        draft = Draft(path, self.stamp(weights.id), runtime) if processes.is_leader() else None
+        path = self.output_path(weights.step, 0)
+        draft = self.draft(path, weights.id) if processes.is_leader() else None
         done = processes.on_leader(lambda: draft.rows if draft else 0)
         if done:
             console.say(f"{self.kind} {self.dataset}: {done:,} examples were done before.")
@@ -110,10 +108,10 @@ class MethodDecoding(Inference):
         return super()._finished(process(record))
 
 
-def inferences(session: Session, job: Job, method: str | None, suffix: str) -> list[Pass]:
+def inferences(session: Session, launch: Launch, method: str | None, suffix: str) -> list[Pass]:
     known = authors.public_methods(session.task.model)
     method = method or next((name for name in _DEFAULT_METHODS if name in known), "predict")
-    return [Inference(session, job, data, method, suffix) for data in evaluation_sets(session)]
+    return [Inference(session, launch, data, method, suffix) for data in evaluation_sets(session)]
 
 
 def _decoded(labels: dict[str, list[Any]]) -> dict[str, list[Any]]:

@@ -33,10 +33,12 @@ def inspect(
     if accelerator and accelerator.lower() not in names:
         raise unknown("accelerator", accelerator, names, f"They are {', '.join(names)}.")
     shelf, before = Shelf(launch), experiment.knob_values()
-    is_named = launch.restore_checkpoint_dir or shelf.named_step is not None
-    checkpoint = shelf.newest(verify=False) if is_named or shelf.steps() else None
+    is_named = launch.restore_checkpoint_dir or shelf.asked is not None
+    checkpoint = shelf.choose(False, verify=False)[0] if is_named or shelf.steps() else None
     if checkpoint:
         inherit(experiment, checkpoint, training=False)
+        if before.get("dtype") == "auto" and "dtype" not in checkpoint.manifest.overridden:
+            experiment.inherit("dtype", "auto")  # Training on would choose it for its own devices.
     knobs = _knobs(experiment, before, checkpoint)
     experiment.skip_downloads()
     with hardware.planning():

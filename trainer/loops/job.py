@@ -7,14 +7,16 @@ import socket
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 from etils import epath
 from ml_collections import ConfigDict
 
-from ..core import files, threads
+from ..core import files, locks, threads
 from ..core.errors import UserError
+from ..core.values import Natural
 
+Step = Natural | Literal["best", "latest"]
 _FOLLOWER_SILENCE_SECONDS = 60
 
 
@@ -24,7 +26,9 @@ class Job:
         self.checkpoints = self.folder / "checkpoints"
         self.summaries = self.folder / "summaries"
         self.status = self.folder / "status"
-        self._pulse_seconds = 10.0 if files.is_remote(self.folder) else 0.5
+        self._pulse_seconds = (
+            locks.BUCKET_HEARTBEAT_SECONDS if files.is_remote(self.folder) else 0.5
+        )
 
     def create(self) -> None:
         try:
@@ -36,28 +40,21 @@ class Job:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Holds the folder for this trainer. The system frees the lock of one that dies."""
-        import filelock
+        """Holds the folder for this trainer."""
+
+        def refuse() -> None:
+            other = self.trainer_pulse()
+            who = f" (process {other['pid']} on {other['host']})" if other else ""
+            raise UserError(
+                f"Another trainer{who} is using {self.folder}. "
+                "Stop it, or choose another --job_log_dir."
+            )
 
         self.create()
-        with contextlib.ExitStack() as stack:
-            if files.is_remote(self.folder):
-                taken = self._pulse_goes_on()
-            else:
-                try:
-                    stack.enter_context(filelock.FileLock(self.status / "trainer.lock", timeout=0))
-                    taken = False
-                except filelock.Timeout:
-                    taken = True
-            if taken:
-                other = self.trainer_pulse() or {}
-                raise UserError(
-                    f"Another trainer (process {other.get('pid')} on {other.get('host')}) is using "
-                    f"{self.folder}. Stop it, or choose another --job_log_dir."
-                )
-            if files.is_remote(self.folder):  # So that the next trainer need not watch it.
-                stack.callback((self.status / "trainer.json").unlink, missing_ok=True)
-            stack.enter_context(self._pulse(self.status / "trainer.json", dict))
+        with (
+            locks.locked(self.status / "trainer.lock", refuse),
+            self._pulse(self.status / "trainer.json", dict),
+        ):
             yield
 
     def trainer_pulse(self) -> Any:
@@ -83,16 +80,11 @@ class Job:
                 path.unlink(missing_ok=True)
 
     def is_awaited(self, step: int) -> bool:
-        followers = [files.read_json(path) for path in self.status.glob("follower-*.json")]
+        followers = [
+            files.read_json(path) for path in files.matching(self.status, "follower-*.json")
+        ]
         recent = time.time() - _FOLLOWER_SILENCE_SECONDS
         return any(f and f["time"] > recent and f["last_read"] < step for f in followers)
-
-    def _pulse_goes_on(self) -> bool:
-        """A bucket has no locks, so there a recent pulse is watched for a while."""
-        pulse = self.trainer_pulse()
-        if pulse:
-            time.sleep(max(0, min(pulse["time"] - time.time(), 0) + 3 * self._pulse_seconds))
-        return pulse != self.trainer_pulse()
 
     @contextlib.contextmanager
     def _pulse(self, path: epath.Path, content: Callable[[], dict[str, Any]]) -> Iterator[None]:
@@ -115,7 +107,8 @@ class Launch:
     runtime: ConfigDict
     started_at: float
     restore_checkpoint_dir: str | None = None
-    restore_checkpoint_step: int | None = None
+    restore_checkpoint_step: Step | None = None
+    recompute: bool = False
     eval_on_test: bool = False
     decode_during_train: bool = False
     checkpoint_todelete_subdir: str | None = None

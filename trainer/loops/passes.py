@@ -11,49 +11,82 @@ from etils import epath
 
 from ..backends import processes
 from ..backends.sharding import replicate_to_local_data
-from ..core import console, files, threads
+from ..core import console, files, locks, threads
 from ..core.contracts import Dataset, Record, Tree
+from ..core.errors import UserError
+from ..data.cache import content_digest
 from ..tasks.steps import Forward, forward_step
-from .job import Job
+from .drafts import Draft
+from .job import Job, Launch
+from .provenance import Provenance, are_unchanged
 from .session import Session, Weights
 from .summaries import Summaries, read_rows
 
 
 class Pass(abc.ABC):
+    """Each result has one writer at a time, and a receipt that says what it came from."""
+
     kind: str
     """Names the summaries, as in `eval_test_<dataset>`."""
     output_name: str
     """Names the per-example output, as in `eval_out/<dataset>/eval_out_<step>_shard_0.jsonl`."""
 
-    def __init__(self, session: Session, job: Job, dataset: str, settings: object) -> None:
-        """A change in `settings` makes earlier results stale."""
-        self.session, self.dataset = session, dataset
-        self._settings = files.digest(settings, session.experiment.use_ema)
-        self._summaries_folder = job.summaries / f"{self.kind}_test_{dataset}"
+    def __init__(self, session: Session, launch: Launch, dataset: Any, content: Any) -> None:
+        """`content` changes whenever the data does."""
+        self.session, self.dataset, job = session, dataset.name, launch.job
+        self.provenance = Provenance(session, dataset, content)
+        self._recomputes = launch.recompute
+        self._summaries_folder = job.summaries / f"{self.kind}_test_{dataset.name}"
         self.summaries = Summaries(self._summaries_folder)
-        self.outputs = job.folder / self.output_name / dataset
-        self._receipts = job.status / f"{self.kind}_{dataset}"
+        self.outputs = job.folder / self.output_name / dataset.name
+        self._receipts = job.status / f"{self.kind}_{dataset.name}"
         self._step: Any = None
 
     @abc.abstractmethod
     def compute(self, weights: Weights) -> Record:
         """Writes the per-example output and returns the metrics."""
 
-    def run(self, weights: Weights) -> Record:
-        receipt = self._receipts / f"{weights.step}.json"
-        processes.on_leader(lambda: receipt.unlink(missing_ok=True))
-        started = time.monotonic()
-        row = {"step": weights.step, **self.compute(weights)}
-        seconds = time.monotonic() - started
-        self.summaries.replace(row)
-        processes.exchange("main")
-        if processes.is_leader():
-            outputs = [path.name for path in self.outputs_of(weights.step)]
-            files.write_json(
-                receipt, {"stamp": self.stamp(weights.id), "outputs": outputs, "seconds": seconds}
-            )
-        self.show(row)
-        return row
+    def run(self, weights: Weights, replaces_a_rival: bool = True) -> Record:
+        """Computes the result, unless it is stored. It waits for another process that is at the
+        same output, and replaces what that wrote only if `replaces_a_rival`."""
+        with contextlib.ExitStack() as stack:
+            waited = processes.on_leader(lambda: stack.enter_context(self._locked(weights.step)))
+            if row := self.stored_result(weights.step, weights.id):
+                self.show_stored(row)
+                return row
+            if waited and not replaces_a_rival:
+                processes.on_leader(lambda: self._refuse_to_replace(weights))
+            receipt = self._receipts / f"{weights.step}.json"
+            processes.on_leader(lambda: receipt.unlink(missing_ok=True))
+            started = time.monotonic()
+            row = {"step": weights.step, **self.compute(weights)}
+            seconds = time.monotonic() - started
+            self.summaries.replace(row)
+            processes.exchange("main")
+            if processes.is_leader():
+                files.write_json(receipt, self._receipt(weights) | {"seconds": seconds})
+            self.show(row)
+            return row
+
+    def stored_result(self, step: int, weights_id: str) -> Record | None:
+        """The metrics, if all that decides them is the same and the output is as it was written."""
+
+        def look() -> Record | None:
+            receipt = self._read_receipt(step)
+            if self._recomputes or receipt.get("stamp") != self._stamp(weights_id):
+                return None
+            if not are_unchanged(receipt["later_modules"]) or receipt["outputs"] != self._sums(
+                step
+            ):
+                return None
+            rows = read_rows(self._summaries_folder)
+            return next((row for row in rows if row["step"] == step), None)
+
+        return processes.on_leader(look)
+
+    def draft(self, path: epath.Path, weights_id: str, *more: Any) -> Draft:
+        stamp = files.digest(weights_id, self.provenance.settings, more)
+        return Draft(path, stamp, self.session.runtime, afresh=self._recomputes)
 
     def forward(
         self, dataset: Dataset, apply: Forward, state: Tree, start: int = 0
@@ -76,20 +109,12 @@ class Pass(abc.ABC):
                 bar.advance()
                 session.check_stop()
 
-    def earlier_result(self, step: int, weights_id: str) -> Record | None:
-        """The metrics, if these weights have been through this data with these settings."""
-
-        def look() -> Record | None:
-            receipt = files.read_json(self._receipts / f"{step}.json") or {}
-            if receipt.get("stamp") != self.stamp(weights_id):
-                return None
-            if not all((self.outputs / name).exists() for name in receipt["outputs"]):
-                return None
-            return next(
-                (row for row in read_rows(self._summaries_folder) if row["step"] == step), None
-            )
-
-        return processes.on_leader(look)
+    def show_stored(self, row: Record) -> None:
+        console.say(
+            f"{self.kind} {self.dataset}, step {row['step']}: reusing the stored result, since "
+            "nothing has changed. --recompute does the work again."
+        )
+        self.show(row)
 
     def show(self, row: Record) -> None:
         metrics = {
@@ -99,14 +124,11 @@ class Pass(abc.ABC):
             f"{self.kind} {self.dataset}, step {row['step']}:  {console.format_metrics(metrics)}"
         )
 
-    def stamp(self, weights_id: str) -> str:
-        return files.digest(weights_id, self._settings)
-
     def output_path(self, step: int, shard: int) -> epath.Path:
         return self.outputs / f"{self.output_name}_{step}_shard_{shard}.jsonl"
 
     def outputs_of(self, step: int) -> list[epath.Path]:
-        return sorted(self.outputs.glob(f"{self.output_name}_{step}_shard_*.jsonl"))
+        return files.matching(self.outputs, f"{self.output_name}_{step}_shard_*.jsonl")
 
     def drop_other_shards(self, step: int, shards: Iterable[int]) -> None:
         """An earlier run on more processes may have left some."""
@@ -114,10 +136,52 @@ class Pass(abc.ABC):
             for path in set(self.outputs_of(step)) - {self.output_path(step, n) for n in shards}:
                 path.unlink()
 
+    @contextlib.contextmanager
+    def _locked(self, step: int) -> Iterator[bool]:
+        """Tells whether it had to wait."""
+        waited = False
 
-def prepared(session: Session, dataset: Dataset) -> list[Any]:
-    """Prepares the dataset, and returns what a pass over it depends on."""
-    content = dataset.prepare(session.runtime)
-    fields = vars(dataset).items()
-    plain = {k: v for k, v in fields if isinstance(v, int | float | str) and k[0] != "_"}
-    return [content, plain, repr(session.task.model)]
+        def wait() -> None:
+            nonlocal waited
+            if not waited:
+                console.say(
+                    f"Waiting for another process that writes step {step} in {self.outputs}"
+                )
+            waited = True
+
+        with locks.locked(self._receipts / f"{step}.lock", wait):
+            yield waited
+
+    def _refuse_to_replace(self, weights: Weights) -> None:
+        if self._read_receipt(weights.step).get("stamp") not in (None, self._stamp(weights.id)):
+            raise UserError(
+                f"Another process has just written step {weights.step} in {self.outputs}, from "
+                "other inputs or settings. Give this run its own --job_log_dir, with "
+                "--restore_checkpoint_dir, or run it again to replace that."
+            )
+
+    def _stamp(self, weights_id: str) -> str:
+        return files.digest(weights_id, self.provenance.settings, self.provenance.devices)
+
+    def _receipt(self, weights: Weights) -> Record:
+        return {
+            "stamp": self._stamp(weights.id),
+            "settings": self.provenance.settings,
+            "later_modules": self.provenance.later_modules(),
+            "outputs": self._sums(weights.step),
+        }
+
+    def _read_receipt(self, step: int) -> Record:
+        return files.read_json(self._receipts / f"{step}.json") or {}
+
+    def _sums(self, step: int) -> dict[str, str]:
+        paths = (path for path in self.outputs_of(step) if path.exists())
+        return {path.name: content_digest(path, self.session.runtime) for path in paths}
+
+
+def comparable_evaluations(job: Job, dataset: str) -> list[Record]:
+    """A dataset's rows of metrics that were computed as the last one was."""
+    rows = read_rows(job.summaries / f"eval_test_{dataset}")
+    receipts = [files.read_json(job.status / f"eval_{dataset}/{row['step']}.json") for row in rows]
+    settings = [(receipt or {}).get("settings") for receipt in receipts]
+    return [row for row, own in zip(rows, settings, strict=True) if own == settings[-1]]

@@ -61,7 +61,7 @@ class Session:
         }
         self.configs = {role: configs for role, configs in self.configs.items() if role in roles}
         self.configs["task"] = [experiment.task()]
-        built = _build(self.configs)
+        built = build(self.configs)
         self.task: Task = built.pop("task")[0]
         self.datasets: dict[str, list[Any]] = built
         for role, datasets in built.items():
@@ -126,6 +126,14 @@ class Session:
         assert self.task.pretrained
         return 0, self.task.pretrained.fingerprint()
 
+    def config_of(self, dataset: Any) -> fdl.Config:
+        return next(
+            config
+            for role, built in self.datasets.items()
+            for config, each in zip(self.configs[role], built, strict=True)
+            if each is dataset
+        )
+
     def describe(self) -> str:
         count = sum(math.prod(array.shape) for array in jax.tree.leaves(self.layout))
         return f"{self.experiment.qualified_name()}: {count:,} parameters on {self.backend}"
@@ -154,7 +162,7 @@ class Session:
             return self.task.model.example_batch()
         built = self.datasets.get("train") or self.datasets.get("eval")
         training, evaluation = split_datasets(self.experiment)
-        for dataset in built or _build((evaluation + training)[:1]):
+        for dataset in built or build((evaluation + training)[:1]):
             if not built:
                 dataset.prepare(self.runtime)
             return first_row(dataset)
@@ -188,7 +196,7 @@ def refuse_unused(checkpoint: Checkpoint, wanted: Iterable[str]) -> None:
         )
 
 
-def _build(configs: Any) -> Any:
+def build(configs: Any) -> Any:
     try:
         return fdl.build(configs)
     except UserError as error:

@@ -13,17 +13,21 @@ from .job import Job, Launch
 
 
 class Shelf:
+    """The checkpoints folder that the flags point at, and the step that they name, if any."""
+
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
-        self.root, self.named_step = launch.job.checkpoints, launch.restore_checkpoint_step
+        self.root, self.asked = launch.job.checkpoints, launch.restore_checkpoint_step
+        """A number, `best`, `latest` or None."""
         if launch.restore_checkpoint_dir:
             self.root, step = locate(launch.restore_checkpoint_dir)
-            if None not in (step, self.named_step) and step != self.named_step:
+            if None not in (step, self.asked) and step != self.asked:
                 raise UserError(
                     f"--restore_checkpoint_dir names step {step}, "
-                    f"but --restore_checkpoint_step names {self.named_step}."
+                    f"but --restore_checkpoint_step names {self.asked}."
                 )
-            self.named_step = self.named_step if step is None else step
+            self.asked = self.asked if step is None else step
+        self.named_step = self.asked if isinstance(self.asked, int) else None
         self.job = Job(self.root.parent)
 
     def steps(self) -> list[int]:
@@ -51,6 +55,37 @@ class Shelf:
                 console.say(f"{damage} Looking for an earlier one.")
                 on_damage(step)
         raise RunError(f"Every checkpoint in {self.root} is damaged.")
+
+    def choose(self, prefer_best: bool, verify: bool = True) -> tuple[Checkpoint, format.Manifest]:
+        """The step that was asked for or else, if preferred and kept, the best; otherwise the
+        newest. With it comes the manifest that has the user's latest overrides."""
+        if self.asked == "best" or (prefer_best and self.asked is None):
+            with console.muted():
+                latest = self.newest(verify=False).manifest
+            best = latest.best or {}
+            is_wanted = self.asked or latest.knobs.get("save_best")
+            if is_wanted and best.get("step") in self.steps():
+                return self._open_best(latest, verify), latest
+            if self.asked:
+                raise UserError(
+                    f"{self.root} has kept no best step. Train with --fdl.save_best=true for that."
+                )
+            if is_wanted and best and verify:
+                console.say(f"The best step, {best['step']}, is gone, so the newest is used.")
+        checkpoint = self.newest(verify=verify)
+        return checkpoint, checkpoint.manifest
+
+    def _open_best(self, latest: format.Manifest, verify: bool) -> Checkpoint:
+        assert latest.best
+        other = "--restore_checkpoint_step=latest takes the newest."
+        try:
+            checkpoint = self.open(latest.best["step"], verify)
+        except format.Damaged as damage:
+            raise RunError(f"{damage} It is the best step; {other}") from None
+        if verify:
+            score = f"{latest.knobs.get('best_metric')} {latest.best['value']:.4f}"
+            console.say(f"Using the best step, {checkpoint.step} ({score}); {other}")
+        return checkpoint
 
     def missing(self, steps: list[int]) -> UserError:
         if steps:

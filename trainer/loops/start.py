@@ -1,5 +1,6 @@
 """Where training starts: the job's own checkpoint, another's, pretrained weights or fresh ones."""
 
+import copy
 import dataclasses
 import re
 from typing import Any
@@ -12,10 +13,11 @@ from ..checkpoints.reader import Checkpoint
 from ..core import console, files, trees
 from ..core.contracts import Assets
 from ..core.errors import UserError
+from ..core.knobs import Role
 from ..models import lora
 from ..tasks.task import TrainState
 from .experiment import Experiment
-from .inherit import TOKENIZER_KNOBS
+from .inherit import TOKENIZER_KNOBS, changed_knobs, inherit
 from .job import Launch
 from .session import Session, refuse_unused, stored_name
 from .shelf import Shelf
@@ -35,28 +37,45 @@ class Start:
         return self.checkpoint.step if self.checkpoint else 0
 
 
-def find_start(launch: Launch) -> Start:
+def find_start(experiment: Experiment, launch: Launch) -> Start:
     """Only reads. `clear_the_way` acts on the result, once all else has been checked."""
-    asked = Shelf(launch)
+    shelf = Shelf(launch)
     own = Shelf(
         dataclasses.replace(launch, restore_checkpoint_dir=None, restore_checkpoint_step=None)
     )
-    is_elsewhere = asked.root != own.root
+    is_elsewhere, step = shelf.root != own.root, None if shelf.asked == "latest" else shelf.asked
     origin = None
-    if is_elsewhere or asked.named_step is not None:
-        origin = [str(asked.root) if is_elsewhere else None, asked.named_step]
+    if is_elsewhere or step is not None:
+        origin = [str(shelf.root) if is_elsewhere else None, step]
     start = Start(origin=origin, steps_seen=own.steps())
     if start.steps_seen:
         newest = own.newest(start.damaged.append)
-        if origin in (None, newest.manifest.origin) or is_elsewhere:
-            if origin not in (None, newest.manifest.origin):
-                console.say(f"This job has checkpoints of its own, so {asked.root} is not used.")
+        is_relaunch = origin == newest.manifest.origin and _is_same_run(experiment, newest)
+        if origin is None or is_elsewhere or is_relaunch:
+            if origin and is_elsewhere and not is_relaunch:
+                console.say(
+                    f"This job has checkpoints of its own, so {shelf.root} is not used. "
+                    "To start from there, choose another --job_log_dir."
+                )
             return dataclasses.replace(
                 start, checkpoint=newest, is_own=True, origin=newest.manifest.origin
             )
     if origin:
-        return dataclasses.replace(start, checkpoint=asked.newest(), is_own=not is_elsewhere)
+        checkpoint = shelf.choose(prefer_best=False)[0]
+        return dataclasses.replace(start, checkpoint=checkpoint, is_own=not is_elsewhere)
     return start
+
+
+def _is_same_run(experiment: Experiment, newest: Checkpoint) -> bool:
+    """Whether this command would have led to that checkpoint, on any devices and at any length."""
+    wanted = copy.deepcopy(experiment)
+    with console.muted():
+        inherit(wanted, newest, training=True)
+    knobs = wanted.knobs()
+    return all(
+        name in ("num_train_steps", "microbatches") or Role.LOCAL in knobs[name].roles
+        for name in changed_knobs(wanted, newest)
+    )
 
 
 def clear_the_way(launch: Launch, start: Start) -> None:

@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import json
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
 
 from ..backends import processes
-from ..core import files
+from ..core import files, imports, locks
 from ..core.contracts import Record
 
 _METRICS = "metrics.jsonl"
@@ -23,19 +22,21 @@ class Summaries:
 
     def append(self, row: Record) -> None:
         """For a step later than any so far."""
+        if not processes.is_leader():
+            return
         if files.is_remote(self._folder):
-            self.replace(row)
-        elif processes.is_leader():
+            _write_rows(self._folder, [*read_rows(self._folder), row])
+        else:
             self._folder.mkdir(parents=True, exist_ok=True)
             with (self._folder / _METRICS).open("ab") as file:
                 file.write(files.json_line(row))
-            self._scalars(row)
+        self._scalars(row)
 
     def replace(self, row: Record) -> None:
         """For any step: an earlier row of that step goes."""
         if processes.is_leader():
-            others = [old for old in read_rows(self._folder) if old["step"] != row["step"]]
-            _write_rows(self._folder, sorted([*others, row], key=lambda row: row["step"]))
+            with _rewriting(self._folder) as rows:
+                rows[:] = [*(old for old in rows if old["step"] != row["step"]), row]
             self._scalars(row)
 
     def text(self, tag: str, text: str, step: int) -> None:
@@ -52,21 +53,12 @@ class Summaries:
 
     @functools.cached_property
     def _events(self) -> Any:
-        with _hidden("torch"):  # tensorboardX would load it: a second, and 200 MB, for nothing.
+        with imports.hidden(
+            "torch"
+        ):  # tensorboardX would load it: a second, and 200 MB, for nothing.
             from .events import Events
 
         return Events(self._folder, self._first_step)
-
-
-@contextlib.contextmanager
-def _hidden(module: str) -> Iterator[None]:
-    modules: dict[str, Any] = sys.modules
-    is_hidden = modules.setdefault(module, None) is None
-    try:
-        yield
-    finally:
-        if is_hidden:
-            del modules[module]
 
 
 def read_rows(folder: epath.Path) -> list[Record]:
@@ -78,8 +70,19 @@ def read_rows(folder: epath.Path) -> list[Record]:
 
 def forget_after(summaries: epath.Path, step: int) -> None:
     """Drops the rows of steps that training is about to take again."""
-    for path in summaries.glob(f"*/{_METRICS}"):
-        _write_rows(path.parent, [row for row in read_rows(path.parent) if row["step"] <= step])
+    for folder in files.matching(summaries, "*"):
+        if (folder / _METRICS).exists():
+            with _rewriting(folder) as rows:
+                rows[:] = [row for row in rows if row["step"] <= step]
+
+
+@contextlib.contextmanager
+def _rewriting(folder: epath.Path) -> Iterator[list[Record]]:
+    """The rows, to change in place. Other processes may be adding those of other steps."""
+    with locks.locked(folder / ".metrics.lock"):
+        rows = read_rows(folder)
+        yield rows
+        _write_rows(folder, sorted(rows, key=lambda row: row["step"]))
 
 
 def _write_rows(folder: epath.Path, rows: list[Record]) -> None:

@@ -18,6 +18,7 @@ from ..core.errors import Preempted, RunError, UserError, unknown
 from .experiment import Experiment
 from .inherit import as_stored
 from .job import Job, Launch
+from .passes import comparable_evaluations
 from .search import Space
 from .session import split_datasets
 from .summaries import read_rows
@@ -38,10 +39,12 @@ class Sweep:
         self._path = launch.job.folder / "sweep.json"
         self._sign = 1 if experiment.best_mode == "min" else -1
         evaluation = split_datasets(experiment)[1]
-        self._summaries = f"eval_test_{evaluation[0].name}" if evaluation else "train"
+        self._dataset = evaluation[0].name if evaluation else None
         if prune and not evaluation:
             raise UserError("--prune needs an evaluation set.")
         fixed = {name: getattr(experiment, name) for name in experiment.overridden() - {"mesh"}}
+        if fixed.get("prompts"):  # Setting these clears the other, which is no choice of its own.
+            fixed.pop("decode_files", None)
         self._fixed = as_stored({"model": experiment.qualified_name(), **fixed})
 
     def run(self, given: Mapping[str, Any], num_trials: int | None) -> list[Record]:
@@ -54,8 +57,9 @@ class Sweep:
             for point in grid:
                 if all(trial["knobs"] != point for trial in self._trials):
                     self._add(point)
-            for trial in self._trials:
-                if trial["state"] in ("waiting", "failed"):
+            # A finished trial only checks that its stored evaluation still holds.
+            for trial in sorted(self._trials, key=lambda trial: trial["state"] != "done"):
+                if trial["state"] != "pruned":
                     self._try(trial)
             while len(self._trials) < (num_trials or 0):
                 tried = [(t["knobs"], self._cost(t, None)) for t in self._trials]
@@ -76,12 +80,13 @@ class Sweep:
             self._launch,
             job=job,
             started_at=time.time(),
-            eval_on_test=self._summaries != "train",
+            eval_on_test=bool(self._dataset),
             after_evaluation=self._consider_pruning,
         )
         trial.pop("error", None)
+        best_step = None
         try:
-            train_and_evaluate(experiment, launch)
+            best_step = train_and_evaluate(experiment, launch).get("best_step")
             trial["state"] = "done"
         except _Pruned:
             trial["state"] = "pruned"
@@ -91,7 +96,9 @@ class Sweep:
         except RunError as error:
             trial |= {"state": "failed", "error": str(error)}
             console.say(f"{trial['name']} failed: {error}")
-        trial["step"], trial["value"] = max(self._curve(trial).items(), default=(0, None))
+        curve = self._curve(trial)
+        trial["step"] = best_step if best_step in curve else max(curve, default=0)
+        trial["value"] = curve.get(trial["step"])
         self._save()
         jax.clear_caches()
 
@@ -105,7 +112,14 @@ class Sweep:
             raise _Pruned
 
     def _curve(self, trial: Record) -> dict[int, float | None]:
-        rows = processes.on_leader(lambda: read_rows(self._job(trial).summaries / self._summaries))
+        job, dataset = self._job(trial), self._dataset
+        rows = processes.on_leader(
+            lambda: (
+                comparable_evaluations(job, dataset)
+                if dataset
+                else read_rows(job.summaries / "train")
+            )
+        )
         return {row["step"]: self._value(row) for row in rows}
 
     def _value(self, row: Record) -> float | None:

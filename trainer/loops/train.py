@@ -6,13 +6,15 @@ import time
 import uuid
 
 from ..backends import processes
-from ..checkpoints.format import Manifest, list_steps
+from ..checkpoints.format import Damaged, Manifest, list_steps, step_folder
 from ..checkpoints.manager import Checkpointer
+from ..checkpoints.reader import Checkpoint
 from ..checkpoints.retention import Retention, parse_duration
 from ..core import console, files, trees
 from ..core.contracts import Record
 from ..core.errors import Preempted, RunError, UserError
 from ..core.knobs import Role
+from ..data.sources import PYDOC
 from ..tasks.steps import train_step
 from . import inherit, start
 from .best import Best
@@ -56,7 +58,7 @@ class Trainer:
     def __init__(self, experiment: Experiment, launch: Launch, stack: contextlib.ExitStack) -> None:
         """Checks and builds everything, and writes nothing in the job folder."""
         self.experiment, self.launch, self._stack = experiment, launch, stack
-        self.start = start.find_start(launch)
+        self.start = start.find_start(experiment, launch)
         checkpoint = self.start.checkpoint
         self._overridden = experiment.overridden()
         if checkpoint:
@@ -64,6 +66,7 @@ class Trainer:
             fixed = (Role.WEIGHTS, Role.RUN) if self.start.is_own else (Role.WEIGHTS,)
             if not launch.allow_config_change:
                 inherit.refuse_changes(checkpoint, inherit.changes(experiment, checkpoint, *fixed))
+        inherit.settle_dtype(experiment)
         warm_source = None if checkpoint else start.warm_start_source(experiment, launch)
 
         self._best = Best(experiment)
@@ -82,13 +85,14 @@ class Trainer:
         (self._data,) = session.datasets["train"]
         self._fingerprint = self._data.prepare(launch.runtime)
         self.step, self._position = self.start.step, 0
+        self._lost_its_text = False
         if checkpoint:
             self._continue_from(checkpoint.manifest)
 
         self._evaluations = (
-            evaluations(session, launch.job) if launch.eval_on_test or self._best.is_wanted else []
+            evaluations(session, launch) if launch.eval_on_test or self._best.is_wanted else []
         )
-        self._decodings = decodings(session, launch.job) if launch.decode_during_train else []
+        self._decodings = decodings(session, launch) if launch.decode_during_train else []
         self._decode_interval = experiment.decode_interval_steps or experiment.eval_interval_steps
         self.state = start.initial_state(session, checkpoint, warm_source)
         self._saved_step = self.step if self.start.is_own else None
@@ -105,10 +109,15 @@ class Trainer:
             job.checkpoints, self._retention, processes.exchange, job.is_awaited
         )
         stack.callback(self._checkpointer.close)
+        if self._best.is_wanted and not self._lost_its_text:
+            self._best.measure_with(self._evaluations[0].provenance, self._score_again)
         if self.start.checkpoint:
             finished = "Training has already finished" if self._is_finished() else "Resuming"
             console.say(f"{finished} at step {self.step}, from {self.start.checkpoint.path}")
-            # A crash may have come between this step's save and its evaluation.
+            if self._is_finished() and inherit.changes(experiment, self.start.checkpoint):
+                console.say("To train on, raise num_train_steps; to start over, use a new folder.")
+        # A crash may have come between this step's save and its evaluation.
+        if self.start.checkpoint and self._is_of_this_model(self.start.checkpoint):
             self._run_passes(self._evaluations, experiment.eval_interval_steps)
             self._run_passes(self._decodings, self._decode_interval)
         was_stopped = not self._is_finished() and self._train()
@@ -121,7 +130,8 @@ class Trainer:
         processes.on_leader(lambda: job.mark_training(finished=True))
         self._best.show()
         console.say(f"Done: step {self.step} is in {job.checkpoints}")
-        return {"step": self.step, **self._results}
+        best = self._best.record if experiment.save_best else None
+        return {"step": self.step, **self._results} | ({"best_step": best["step"]} if best else {})
 
     def _train(self) -> bool:
         """Returns whether a signal stopped it."""
@@ -217,18 +227,33 @@ class Trainer:
     def _run_passes(self, passes: list[Pass], interval: int) -> list[Record]:
         if not (passes and self._is_due(interval)):
             return []
-        averages = self.state.ema if self.experiment.use_ema else {}
-        params = trees.fill(self.state.params, averages)
-        weights = Weights(self.step, self._weights_id(), params, self.state.rng)
-        rows = [
-            each.earlier_result(weights.step, weights.id) or each.run(weights) for each in passes
-        ]
+        rows = [each.run(self._weights()) for each in passes]
         self._results |= {
             f"{each.kind}_{each.dataset}": row for each, row in zip(passes, rows, strict=True)
         }
         if passes is self._evaluations and not self._is_finished():
             self.launch.after_evaluation(rows[0])
         return rows
+
+    def _weights(self) -> Weights:
+        averages = self.state.ema if self.experiment.use_ema else {}
+        params = trees.fill(self.state.params, averages)
+        return Weights(self.step, self._weights_id(), params, self.state.rng)
+
+    def _is_of_this_model(self, checkpoint: Checkpoint) -> bool:
+        return not inherit.changed_knobs(self.experiment, checkpoint, Role.WEIGHTS)
+
+    def _score_again(self, step: int) -> Record | None:
+        """None if that step is no longer there, or is not of this model."""
+        try:
+            kept = Checkpoint(step_folder(self.launch.job.checkpoints, step))
+            if not self._is_of_this_model(kept):
+                return None
+            kept.verify(processes.exchange)
+            weights = self._weights() if step == self.step else self.session.weights(kept)
+        except Damaged, UserError:
+            return None
+        return self._evaluations[0].run(weights)
 
     def _save(self) -> None:
         if self._saved_step == self.step:
@@ -260,19 +285,32 @@ class Trainer:
     def _continue_from(self, manifest: Manifest) -> None:
         experiment, checkpoint = self.experiment, self.start.checkpoint
         assert checkpoint
+        if self.start.is_own:
+            self._best.resume(manifest)
         if manifest.data_fingerprint == self._fingerprint:
             self._position = manifest.data_position
         else:
-            knobs = [name for name, knob in experiment.knobs().items() if Role.DATA in knob.roles]
-            in_place = f"the content of {(knobs or ['the training set'])[-1]} has changed"
-            found = inherit.changes(experiment, checkpoint, Role.DATA) or [in_place]
-            if self.start.is_own and not self.launch.allow_config_change:
-                inherit.refuse_changes(checkpoint, found)
-            console.say("The training data is new, so it is read from its start.")
-        if self.start.is_own:
-            self._best.resume(manifest)
+            self._take_new_data(checkpoint)
         for change in inherit.changes(experiment, checkpoint):
             console.say(f"Changed: {change}.")
+
+    def _take_new_data(self, checkpoint: Checkpoint) -> None:
+        experiment = self.experiment
+        knobs = [name for name, knob in experiment.knobs().items() if Role.DATA in knob.roles]
+        found = inherit.changes(experiment, checkpoint, Role.DATA)
+        reads_pydoc = any(PYDOC[0] in str(getattr(experiment, name)) for name in knobs)
+        if not found and reads_pydoc and "pydoc" not in checkpoint.assets():
+            self._lost_its_text = self.start.is_own and self._is_finished()
+            if self._lost_its_text:
+                return
+            found = [
+                f"{PYDOC[0]} is Python's own documentation, and the job began on another version "
+                "of Python, before checkpoints held that text"
+            ]
+        found = found or [f"the content of {(knobs or ['the training set'])[-1]} has changed"]
+        if self.start.is_own and not self.launch.allow_config_change:
+            inherit.refuse_changes(checkpoint, found)
+        console.say("The training data is new, so it is read from its start.")
 
     def _prepare_folder(self) -> None:
         start.clear_the_way(self.launch, self.start)

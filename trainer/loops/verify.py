@@ -39,7 +39,9 @@ def verify(experiment: Experiment | None, launch: Launch, needs_checkpoints: boo
 
     def is_intact(step: int) -> None:
         try:
-            intact.append(shelf.open(step))
+            checkpoint = shelf.open(step)
+            checkpoint.read_through()
+            intact.append(checkpoint)
         except Damaged:
             if step in shelf.steps():
                 raise

@@ -1,5 +1,6 @@
 """The routes, and the server that runs them."""
 
+import asyncio
 import os
 import signal
 import socket
@@ -17,6 +18,7 @@ from .exchange import Exchange, Service, error_response
 from .protocol import Chat, Completion, Refusal
 
 KEY_VARIABLE = "MESHLOOP_API_KEY"
+_SECONDS_FOR_LAST_READERS = 5
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -87,13 +89,32 @@ def make_app(service: Service) -> fastapi.FastAPI:
     return app
 
 
-def make_server(service: Service) -> uvicorn.Server:
-    """At a signal it stops listening, and returns once the running calls have ended."""
+def make_server(service: Service, shutdown_seconds: float) -> uvicorn.Server:
+    """At a signal it stops listening, and returns once the running calls have ended, or else
+    after `shutdown_seconds`."""
     quiet: Any = {"log_level": "error", "access_log": False, "lifespan": "off"}
-    return _Server(uvicorn.Config(make_app(service), timeout_keep_alive=75, **quiet))
+    config = uvicorn.Config(make_app(service), timeout_keep_alive=75, **quiet)
+    return _Server(config, service, shutdown_seconds)
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, service: Service, shutdown_seconds: float) -> None:
+        super().__init__(config)
+        self._service, self._shutdown_seconds = service, shutdown_seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn's own waits for ever for a client that does not read."""
+        closing = asyncio.ensure_future(super().shutdown(sockets))
+        began = worked = time.monotonic()
+        while not (await asyncio.wait([closing], timeout=0.1))[0]:
+            now = time.monotonic()
+            worked = now if self._service.calls > self._service.stuck else worked
+            is_late = now > min(began + self._shutdown_seconds, worked + _SECONDS_FOR_LAST_READERS)
+            if is_late or self.force_exit:
+                for connection in list(self.server_state.connections):
+                    connection.transport.abort()
+        await closing
+
     def handle_exit(self, sig: int, frame: Any) -> None:
         """uvicorn's own would raise the signal again at the end. A second Ctrl-C does not wait."""
         self.force_exit = self.should_exit and sig == signal.SIGINT

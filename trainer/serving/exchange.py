@@ -12,6 +12,9 @@ from starlette.types import Receive, Scope, Send
 
 from ..core.contracts import Record
 from ..core.errors import UserError
+from ..data.tokenizers import Tokenizer
+from ..inference.generator import TextGenerator
+from ..inference.scheduler import ContextExceeded
 from . import gate
 from .metrics import Metrics
 from .protocol import Call, Refusal
@@ -20,6 +23,7 @@ from .worker import Order, Worker
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.
 _SECONDS_FOR_A_READER = 60
+_PART_BYTES = 2**18
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
@@ -33,6 +37,9 @@ class Service:
     """Sampling knobs for what a call leaves out."""
     most_sequences: int
     sequences: int = 0
+    calls: int = 0
+    stuck: int = 0
+    """Calls that are waiting for their client to read."""
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -50,13 +57,18 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send, status = send, 500
+        self._service.calls += 1
         try:
             self._take_places(1)
             body = await gate.read_body(Request(scope, receive))
             call = await asyncio.to_thread(lambda: self._kind.read(gate.parse(body)))
             self._service.check_model(call.model)
             self._take_places(len(call.prompts()) * call.n)
-            await self._answer(call, await asyncio.to_thread(self._prepare, call), receive)
+            is_answered = False
+            while not is_answered:
+                generator = self._service.worker.generator
+                requests = await asyncio.to_thread(self._prepare, call, generator)
+                is_answered = await self._answer(call, requests, generator.tokenizer, receive)
             status = 200
             self._service.metrics.duration.observe(time.monotonic() - self._began)
         except ClientDisconnect, TimeoutError:
@@ -68,6 +80,7 @@ class Exchange(Response):
             else:
                 await error_response(refusal)(scope, receive, send)
         finally:
+            self._service.calls -= 1
             self._service.sequences -= self._places
             self._service.metrics.requests.labels(status).inc()
 
@@ -80,9 +93,8 @@ class Exchange(Response):
         service.sequences += count - self._places
         self._places = count
 
-    def _prepare(self, call: Call) -> list[Any]:
+    def _prepare(self, call: Call, generator: TextGenerator) -> list[Any]:
         """Away from the engine's thread, since templates, tokenizers and schemas take time."""
-        generator = self._service.worker.generator
         given = {name: value for name, value in call.settings().items() if value is not None}
         settings = self._service.defaults | given
         fills = call.is_chat and "max_new_tokens" not in settings
@@ -94,6 +106,9 @@ class Exchange(Response):
                 for prompt in call.prompts()
             ]
         except UserError as error:
+            if isinstance(error, ContextExceeded):  # Clients look for this code, and then trim.
+                field = "messages" if call.is_chat else "prompt"
+                raise Refusal(400, str(error), field, "context_length_exceeded") from None
             raise Refusal(400, str(error)) from None
         engine = generator.schedulers[0].engine
         for request in requests if fills else ():
@@ -101,7 +116,10 @@ class Exchange(Response):
             request.sampling.max_new_tokens = max(room, least)
         return requests
 
-    async def _answer(self, call: Call, requests: list[Any], receive: Receive) -> None:
+    async def _answer(
+        self, call: Call, requests: list[Any], tokenizer: Tokenizer, receive: Receive
+    ) -> bool:
+        """Returns False, having sent nothing, if the tokenizer was replaced meanwhile."""
         service, loop = self._service, asyncio.get_running_loop()
         arrivals: asyncio.Queue[list[tuple[int, Record]] | None] = asyncio.Queue()
 
@@ -109,8 +127,8 @@ class Exchange(Response):
             if not order.is_cancelled:
                 loop.call_soon_threadsafe(arrivals.put_nowait, news)
 
-        order = Order(requests, call.stream, deliver)
-        reply = Reply(call, requests, service.names[0], service.worker.generator.tokenizer)
+        order = Order(requests, tokenizer, call.stream, deliver)
+        reply = Reply(call, requests, service.names[0], tokenizer)
         # After the body, the only message is that the client has left.
         leaving = asyncio.ensure_future(receive())
         leaving.add_done_callback(lambda _: arrivals.put_nowait(None))
@@ -121,6 +139,9 @@ class Exchange(Response):
                 news = await arrivals.get()
                 if news is None or leaving.done():
                     raise ClientDisconnect
+                if order.is_outdated:
+                    reply.prompt_tokens = 0
+                    return False
                 if error := next(
                     (record["error"] for _, record in news if "error" in record), None
                 ):
@@ -137,14 +158,30 @@ class Exchange(Response):
                 content = await asyncio.to_thread(
                     lambda: json.dumps(reply.body(sorted(choices.items()), order.step, True))
                 )
-                await Response(content, media_type="application/json")(
-                    {"type": "http"}, receive, self._send
-                )
+                await self._send_whole(content.encode())
+            return True
         finally:
             order.is_cancelled = True
             leaving.cancel()
             service.metrics.tokens.labels("prompt").inc(reply.prompt_tokens)
             service.metrics.tokens.labels("completion").inc(reply.completion_tokens)
+
+    async def _send_whole(self, body: bytes) -> None:
+        """In parts, so that a client that does not read is let go, and holds no memory."""
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        for at in range(0, len(body), _PART_BYTES):
+            await self._send_part(body[at : at + _PART_BYTES], at + _PART_BYTES >= len(body))
+
+    async def _send_part(self, body: bytes, last: bool) -> None:
+        self._service.stuck += 1
+        try:
+            async with asyncio.timeout(_SECONDS_FOR_A_READER):
+                await self._send(
+                    {"type": "http.response.body", "body": body, "more_body": not last}
+                )
+        finally:
+            self._service.stuck -= 1
 
     async def _write(self, events: list[Record], last: bool = False) -> None:
         if not self._is_streaming:
@@ -155,8 +192,7 @@ class Exchange(Response):
             )
         lines = [*map(json.dumps, events), *["[DONE]"] * last]
         body = "".join(f"data: {line}\n\n" for line in lines).encode()
-        async with asyncio.timeout(_SECONDS_FOR_A_READER):
-            await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+        await self._send_part(body, last)
 
 
 def error_response(refusal: Refusal) -> Response:

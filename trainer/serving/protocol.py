@@ -80,7 +80,12 @@ class Call(_Strict):
     response_format: _Format | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
+    # These say who asks, or how OpenAI bills and routes a call. None can change the answer.
     user: str = ""
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+    prompt_cache_retention: str = ""
+    service_tier: str = ""
 
     top_k: int | None = None
     min_p: float | None = None
@@ -164,15 +169,15 @@ class _Message(_Strict):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[_TextPart]
     name: str | None = None
+    reasoning_content: str | None = None
     annotations: Annotated[list[Any], Field(max_length=0)] = []
     tool_calls: Annotated[list[Any], Field(max_length=0)] = []
+    parsed: Any = None
+    """What the client's `parse` made of `content`."""
 
     def for_template(self) -> Record:
-        text = (
-            self.content if isinstance(self.content, str) else "".join(p.text for p in self.content)
-        )
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": text} | ({"name": self.name} if self.name else {})
+        message = self.model_dump(include={"content", "name", "reasoning_content"})
+        return {"role": "system" if self.role == "developer" else self.role, **message}
 
 
 class Chat(Call):
@@ -184,11 +189,15 @@ class Chat(Call):
     top_logprobs: _Top = 0
     tools: Annotated[list[Any], Field(max_length=0)] = []
     tool_choice: Literal["none", "auto"] = "none"
+    parallel_tool_calls: bool = True
+    modalities: list[Literal["text"]] = []
+    chat_template_kwargs: dict[str, Any] = {}
     store: Literal[False] = False
     metadata: dict[str, str] = {}
 
     def prompts(self) -> list[Record]:
-        return [{"messages": [message.for_template() for message in self.messages]}]
+        messages = [message.for_template() for message in self.messages]
+        return [{"messages": messages, "chat_template_kwargs": self.chat_template_kwargs}]
 
     def settings(self) -> Record:
         if self.top_logprobs and not self.logprobs:

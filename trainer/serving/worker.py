@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable
 
 from ..core.contracts import Record
+from ..data.tokenizers import Tokenizer
 from ..inference.generator import TextGenerator
 from ..inference.requests import Answer, Request
 
@@ -21,12 +22,16 @@ class Order:
     """The requests of one call. Choices are numbered through all their samples."""
 
     requests: list[Request]
+    tokenizer: Tokenizer
+    """The one that its requests were made with."""
     streams: bool
     deliver: Callable[[list[tuple[int, Record]]], None]
     """Gets choices or, in a stream, pieces of them. It is called in the worker's thread."""
     step: int = 0
     """Of the weights that answer it."""
     is_cancelled: bool = False
+    is_outdated: bool = False
+    """Another model was swapped in while it waited, so it has to be prepared again."""
     answers: dict[int, Answer] = dataclasses.field(default_factory=dict)
     news: list[tuple[int, Record]] = dataclasses.field(default_factory=list)
 
@@ -37,8 +42,7 @@ class Worker:
         self._on_failure = on_failure
         self._next: collections.deque[Source] = collections.deque(maxlen=1)
         self.step, self.generator = source()
-        for scheduler in self.generator.schedulers:
-            scheduler.state = scheduler.engine.warm_up(scheduler.state)
+        self._warm_up()
         self._inbox: collections.deque[Order] = collections.deque()
         self._active: list[Order] = []
         self._is_closed = False
@@ -78,7 +82,14 @@ class Worker:
         """A new generator has new pages, so it remembers no prefix."""
         for scheduler in self.generator.schedulers:
             scheduler.free()
+        before = self.generator.tokenizer
         self.step, self.generator = self._next.pop()()
+        if self.generator.tokenizer is not before:  # It is another model, with other programs.
+            self._warm_up()
+
+    def _warm_up(self) -> None:
+        for scheduler in self.generator.schedulers:
+            scheduler.state = scheduler.engine.warm_up(scheduler.state)
 
     def _advance_or_fail(self) -> None:
         try:
@@ -116,9 +127,15 @@ class Worker:
         def on_piece(first: int, sample: int, piece: Record) -> None:
             order.news.append((first + sample, piece))
 
+        if order.tokenizer is not self.generator.tokenizer:
+            order.is_outdated = True
+            order.deliver([])
+            return
         order.step = self.step
         self._active.append(order)
         for number, request in enumerate(order.requests):
             first = number * request.sampling.num_samples
             listener = functools.partial(on_piece, first) if order.streams else None
-            order.answers[first] = self.generator.start(request, listener)
+            order.answers[first] = self.generator.start(
+                dataclasses.replace(request, caller=order), listener
+            )

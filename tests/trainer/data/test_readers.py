@@ -79,7 +79,7 @@ def test_a_text_file_is_read_as_text_mode_reads_it():
         ("a.txt", "", "is empty"),
         ("a.txt.gz", "not gzip", "Cannot read"),
         ("a.csv", "question;answer\na;b", r"\['question', 'answer'\]"),
-        ("a.csv", "text\nfine\none, two", "line 3: 2 cells under 1"),
+        ("a.csv", "id,text\n1,fine\n2,one, two", "line 3: 3 cells under 2"),
         ("a.csv", 'text\n"never closed\nmore', "line 2: broken quoting"),
         ("a.parquet", "not parquet", "as Parquet"),
         ("a.xlsx", "x", "cannot tell the format"),

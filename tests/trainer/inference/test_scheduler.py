@@ -18,16 +18,20 @@ def next_token(tokens):
 class ListEngine:
     """Each token depends on all that the pages hold, so a page misused changes the output."""
 
-    context = 64
+    context, prefill_row = 64, 1
 
     def __init__(self, settings):
         self.settings, self.num_slots = settings, settings.decode_slots
         self.page_size, self.num_pages = settings.page_size, settings.num_pages
+        self.prefill_tokens = settings.prefill_tokens or 512
         self.first_pages = self.num_pages // 2 + 1
         self.pages = [[9] * self.page_size for _ in range(self.num_pages)]
 
     def init_decode_state(self):
         return frozenset()
+
+    def wait(self, state):
+        pass
 
     def _write(self, span):
         for position, token in enumerate(span.tokens, span.start):
@@ -68,8 +72,10 @@ class ListEngine:
 def check_pages(scheduler):
     pool, size = scheduler.pool, scheduler.engine.page_size
     owners = collections.Counter(page for item in scheduler.running for page in item.pages)
-    assert owners == pool.holders
-    assert len(owners) + pool.available == pool.num_pages
+    sources = collections.Counter(page for item in scheduler.running for page in item.copy_from)
+    assert owners + sources == pool.holders
+    assert pool.unfilled <= pool.holders.keys()
+    assert len(pool.holders) + pool.available == pool.num_pages
     assert not any(item.pages for item in scheduler.waiting)
     for item in scheduler.running:
         assert all(owners[page] == 1 for page in item.pages[(len(item.tokens) - 1) // size :])
@@ -85,6 +91,7 @@ def test_no_page_leaks_or_has_two_writers_and_no_request_starves(seed):
         num_pages=-(-40 // page_size) * generator.choice([1, 1, 2, 10]),
         speculative_tokens=generator.choice([0, 3]),
         prefix_cache=generator.random() < 0.8,
+        prefill_tokens=generator.choice([None, 1, 5]),
     )
     scheduler = Scheduler(ListEngine(settings))
     stem = generator.choices(range(3), k=20)
@@ -100,17 +107,25 @@ def test_no_page_leaks_or_has_two_writers_and_no_request_starves(seed):
             live.append(Generation(prompt, len(prompt), sampling))
             scheduler.submit(live[-1])
         oldest = live[0] if live else None
+        prefilled = scheduler.statistics.prefilled
         scheduler.dispatch()
         if live and generator.random() < 0.03:
             scheduler.cancel(live.pop(generator.randrange(len(live))))
         advanced = scheduler.collect()
-        assert oldest in advanced or oldest not in live
+        prefilled = scheduler.statistics.prefilled - prefilled
+        assert prefilled <= scheduler.engine.prefill_tokens
+        is_prefilling = prefilled and oldest.prefilled
+        assert (
+            oldest in advanced or oldest not in live or (settings.prefill_tokens and is_prefilling)
+        )
         check_pages(scheduler)
         for item in (item for item in advanced if item.finish_reason and item in live):
             expected = item.tokens[: item.prompt_length]
             for _ in range(item.sampling.max_new_tokens):
                 expected.append(next_token(expected))
             assert item.tokens == expected
+            if item.sampling.prompt_logprobs:
+                assert len(item.prompt_logprobs) == item.prompt_length - 1
             live.remove(item)
             finished += 1
         if step >= 60 and not live:
@@ -134,3 +149,40 @@ def test_nine_tenths_of_the_pages_held_hold_real_tokens():
         assert len(scheduler.running) == 16 or not scheduler.waiting
         scheduler.collect()
     assert scheduler.statistics.held_tokens / scheduler.statistics.held_room >= 0.9
+
+
+def test_long_prompts_hold_up_neither_a_stream_nor_another_callers_first_token():
+    generator = random.Random(0)
+    scheduler = Scheduler(ListEngine(EngineSettings(num_pages=400, prefill_tokens=8)))
+
+    def submit(caller, length, new):
+        prompt = generator.choices(range(3), k=length)
+        scheduler.submit(
+            item := Generation(prompt, length, Sampling(max_new_tokens=new), caller=caller)
+        )
+        return item
+
+    def step():
+        scheduler.dispatch()
+        return scheduler.collect()
+
+    stream = submit("stream", 2, 60)
+    step()
+    for _ in range(100):
+        submit("bulk", 50, 10)
+    assert all(stream in step() for _ in range(3))
+    latecomer = submit("late", 6, 1)
+    while not latecomer.finish_reason:
+        assert stream in step()
+    assert sum(item.caller == "bulk" for item in scheduler.waiting) > 30
+
+
+def test_samples_of_one_long_prompt_share_its_prefill():
+    scheduler = Scheduler(ListEngine(EngineSettings(num_pages=400, page_size=4, prefill_tokens=8)))
+    prompt = random.Random(0).choices(range(3), k=42)
+    for _ in range(5):
+        scheduler.submit(Generation(list(prompt), 42, Sampling(max_new_tokens=3)))
+    while scheduler.load:
+        scheduler.dispatch()
+        scheduler.collect()
+    assert scheduler.statistics.prefilled == 41

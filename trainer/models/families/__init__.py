@@ -1,7 +1,11 @@
 """Published model families: each one's config and tensor names, in both directions."""
 
 import dataclasses
+import json
+import pathlib
+import tempfile
 
+from ...core import imports
 from ...core.errors import UserError
 from ..config import Architecture
 from . import llama
@@ -20,10 +24,26 @@ def family_of(config: HubConfig) -> Family:
     return FAMILIES[config["model_type"]]
 
 
-def architecture_of(config: HubConfig) -> Architecture:
-    require(config, {"quantization_config": None})
+def resolve(config: HubConfig) -> HubConfig:
+    """A config.json as Transformers reads it: in today's schema, with every default filled in."""
+    family = family_of(config)
+    with tempfile.TemporaryDirectory() as folder, imports.quiet_transformers():
+        pathlib.Path(folder, "config.json").write_text(json.dumps(config))
+        try:
+            read = imports.transformers().AutoConfig.from_pretrained(
+                folder, trust_remote_code=False
+            )
+        except Exception as error:  # Its validators raise many kinds.
+            reason = " ".join(str(error).split())
+            raise UserError(f"Transformers refuses config.json: {reason:.300}") from None
+    resolved = json.loads(read.to_json_string(use_diff=False))
+    return resolved | {"model_type": family.model_type, "_name_or_path": ""}
+
+
+def architecture_of(resolved: HubConfig) -> Architecture:
+    require(resolved, {"quantization_config": None})
     try:
-        return family_of(config).read_config(config)
+        return family_of(resolved).read_config(resolved)
     except KeyError as key:
         raise UserError(f"config.json lacks {key}.") from None
 
@@ -32,7 +52,11 @@ def family_for(shape: Architecture, preferred: str | None = None) -> Family:
     """A family whose config can say `shape`. It may have further biases, which are then zero."""
     gaps = []
     for family in sorted(FAMILIES.values(), key=lambda family: family.model_type != preferred):
-        said = family.read_config(family.write_config(shape))
+        try:
+            said = architecture_of(resolve(family.write(shape)))
+        except UserError:  # As when its sizes must divide each other, and these do not.
+            gaps.append((len(vars(shape)), family.model_type, ["its sizes"]))
+            continue
         if set(said.biases) >= set(shape.biases):
             said = dataclasses.replace(said, biases=shape.biases)
         lost = [name for name, value in vars(shape).items() if value != getattr(said, name)]

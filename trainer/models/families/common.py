@@ -39,12 +39,17 @@ class Family:
     model_type: str
     class_name: str
     read_config: Callable[[HubConfig], Architecture]
+    """Takes a config that Transformers has resolved."""
     write_config: Callable[[Architecture], HubConfig]
     tensors: Callable[[Architecture], list[Tensor]]
     base_prefix: str
     """Files saved from the bare model lack this at the start of each name."""
     buffers: str
     """A pattern for tensors that older files hold although they follow from the config."""
+
+    def write(self, shape: Architecture) -> HubConfig:
+        names = {"model_type": self.model_type, "architectures": [self.class_name]}
+        return self.write_config(shape) | names
 
 
 def read_activation(name: str) -> str:

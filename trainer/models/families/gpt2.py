@@ -14,11 +14,11 @@ def _read_config(config: HubConfig) -> Architecture:
         num_layers=config["n_layer"],
         num_heads=config["n_head"],
         model_dim=config["n_embd"],
-        mlp_dim=config.get("n_inner") or 0,
-        norm_epsilon=config.get("layer_norm_epsilon", 1e-5),
-        activation=common.read_activation(config.get("activation_function", "gelu_new")),
+        mlp_dim=config["n_inner"] or 0,
+        norm_epsilon=config["layer_norm_epsilon"],
+        activation=common.read_activation(config["activation_function"]),
         biases=("qkv", "out", "mlp", "norm"),
-        tie_embeddings=config.get("tie_word_embeddings", True),
+        tie_embeddings=config["tie_word_embeddings"],
     )
 
 

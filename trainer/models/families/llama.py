@@ -45,16 +45,16 @@ def _read_config(model_type: str, config: HubConfig) -> Architecture:
         biases += ("mlp",)
     shape = Architecture(
         **{ours: config[theirs] for ours, theirs in _SIZES.items()},
-        num_kv_heads=config.get("num_key_value_heads") or 0,
-        head_dim=config.get("head_dim") or (128 if model_type == "qwen3" else 0),
-        rope=_read_rope(config, 1e6 if model_type == "mixtral" else 1e4),
+        num_kv_heads=config["num_key_value_heads"] or 0,
+        head_dim=config.get("head_dim") or 0,
+        rope=_read_rope(config["rope_parameters"]),
         norm="rms",
-        norm_epsilon=config.get("rms_norm_eps", 1e-5 if model_type == "mixtral" else 1e-6),
-        activation=common.read_activation(config.get("hidden_act", "silu")),
+        norm_epsilon=config["rms_norm_eps"],
+        activation=common.read_activation(config["hidden_act"]),
         gated_mlp=True,
         qk_norm=model_type.startswith("qwen3"),
         biases=biases,
-        tie_embeddings=config.get("tie_word_embeddings", False),
+        tie_embeddings=config["tie_word_embeddings"],
         sliding_window=_read_window(model_type, config),
     )
     if model_type not in _MIXTURES:
@@ -63,38 +63,25 @@ def _read_config(model_type: str, config: HubConfig) -> Architecture:
     is_mixtral = model_type == "mixtral"
     return dataclasses.replace(
         shape,
-        num_experts=config.get("num_local_experts") or config["num_experts"],
+        num_experts=config["num_local_experts"],
         experts_per_token=config["num_experts_per_tok"],
-        normalize_gates=is_mixtral or config.get("norm_topk_prob", False),
+        normalize_gates=is_mixtral or config["norm_topk_prob"],
         mlp_dim=shape.mlp_dim if is_mixtral else config["moe_intermediate_size"],
     )
 
 
 def _read_window(model_type: str, config: HubConfig) -> int | None:
-    window = config.get("sliding_window", None if model_type == "mixtral" else 4096)
-    if model_type in ("mistral", "mixtral"):
-        return window
-    if model_type == "llama" or not config.get("use_sliding_window") or not window:
+    if model_type == "llama":
         return None
-    if model_type == "qwen3_moe":
-        return window
-    layers = range(config["num_hidden_layers"])
-    slides = [index >= config.get("max_window_layers", 28) for index in layers]
-    slides = [kind == "sliding_attention" for kind in config.get("layer_types") or ()] or slides
-    if any(slides) and not all(slides):
-        raise common.unsupported(
-            "a sliding window in only some layers, with max_window_layers",
-            config.get("max_window_layers"),
-        )
-    return window if all(slides) else None
+    kinds = set(config.get("layer_types") or ()) if model_type not in _MIXTURES else set()
+    if len(kinds) > 1 and config["sliding_window"]:
+        raise common.unsupported("layer_types", "a sliding window in only some layers")
+    return None if kinds == {"full_attention"} else config["sliding_window"]
 
 
-def _read_rope(config: HubConfig, default_theta: float) -> Rope:
-    """Transformers 5 writes `rope_parameters`; earlier versions `rope_theta` and `rope_scaling`."""
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+def _read_rope(rope: HubConfig) -> Rope:
     common.require(rope, {"partial_rotary_factor": 1.0})
-    theta = float(rope.get("rope_theta") or config.get("rope_theta", default_theta))
-    kind = rope.get("rope_type") or rope.get("type") or "default"
+    theta, kind = float(rope["rope_theta"]), rope["rope_type"]
     if kind == "default":
         return Rope(theta)
     if kind == "linear":
