@@ -40,6 +40,7 @@ OF_ONE_SIZE: dict[str, Any] = {
     "memory": corpora.memory,
     "context": scaling.context,
     "experts": scaling.experts,
+    "pause": serving.pause,
     "endurance": serving.endurance,
 }
 SCALED: dict[str, Any] = {

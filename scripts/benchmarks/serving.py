@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import http.client
+import itertools
 import json
 import random
 import re
@@ -44,6 +45,13 @@ class Server:
             assert done == b"data: [DONE]"
             assert json.loads(usage[6:])["usage"]["completion_tokens"] == row["max_new_tokens"]
             return seconds
+
+    def lines(self, body: dict[str, Any]) -> Iterator[bytes]:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
+            connection.request("POST", "/v1/completions", json.dumps(body | {"ignore_eos": True}))
+            with connection.getresponse() as reply:
+                assert reply.status == 200
+                yield from filter(bytes.strip, reply)
 
     def load(self, rows: list[dict[str, Any]], faults: list[str]) -> tuple[float, list[float]]:
         start = time.perf_counter()
@@ -98,6 +106,34 @@ def serve(bench: Bench) -> None:
             for row in uneven_requests(bench, 20, seed=-1)
         ]
         print(f"  first token for one client: median {statistics.median(alone):.2f} s", flush=True)
+
+
+def pause(bench: Bench) -> None:
+    print("\nA stream of distilgpt2, while another call brings 30 prompts of 900 tokens")
+    chance, model = random.Random(0), "--fdl.pretrained=distilbert/distilgpt2"
+
+    def measure(server: Server) -> tuple[float, float]:
+        """The stream's longest pause, and the seconds until both calls have ended."""
+        prompts = [chance.choices(range(100, 40_000), k=900) for _ in range(30)]
+        stream = server.lines({"prompt": "A", "max_tokens": 200, "stream": True})
+        next(stream)
+        times = [time.perf_counter()]
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            other = pool.submit(list, server.lines({"prompt": prompts, "max_tokens": 16}))
+            times += (time.perf_counter() for _ in stream)
+            other.result()
+        return max(b - a for a, b in itertools.pairwise(times)), time.perf_counter() - times[0]
+
+    with (
+        serving(bench, "--model=hf.Pretrained", model) as default,
+        serving(bench, "--model=hf.Pretrained", model, "--fdl.prefill_tokens=100000") as at_once,
+    ):
+        servers = {"by default": default, "all prefilled at once": at_once}
+        rounds = [list(map(measure, servers.values())) for _ in range(bench.rounds + 1)][1:]
+    for name, results in zip(servers, zip(*rounds, strict=True), strict=True):
+        pauses, seconds = zip(*results, strict=True)
+        speed = (30 * 916 + 200) / statistics.median(seconds)
+        print(f"  {name}: longest pause {max(pauses):.2f} s, {speed:,.0f} tokens/s", flush=True)
 
 
 def endurance(bench: Bench) -> None:

@@ -143,7 +143,7 @@ def test_wikitext_windows_and_bfloat16(wikitext):
     pathlib.Path("part.txt").write_text(wikitext[:10_000], newline="\r\n")
     ids, model = tokenizer_of(GPT2)(wikitext[:10_000]).input_ids, reference(GPT2)
     total = sum(their_loss_sum(model, ids[at : at + 1025]) for at in range(0, len(ids) - 1, 1024))
-    for dtype, tolerance in (("float32", 1e-5), ("bfloat16", 5e-3)):
+    for dtype, tolerance in (("auto", 1e-5), ("bfloat16", 5e-3)):
         pretrained("eval", GPT2, dtype, eval_files="part.txt", dtype=dtype)
         [row] = metrics(dtype, "eval_test_validation")
         print(dtype, row["loss"], "Transformers", total / (len(ids) - 1))
@@ -196,6 +196,33 @@ def test_int8_raises_perplexity_through_the_cache_by_under_two_percent(wikitext)
         )
         print(job, perplexity, "Transformers", exact)
         assert perplexity == pytest.approx(exact, rel=0.02)
+
+
+def test_the_engine_keeps_a_lora_tunes_gain_in_bfloat16_and_int8(wikitext):
+    pathlib.Path("train.txt").write_text(wikitext[10_000:60_000])
+    windows = [{"text": wikitext[at : at + 1000]} for at in range(0, 4000, 1000)]
+    knobs = {"pretrained": SMOLLM, "dtype": "bfloat16", "seq_len": 512, "batch_size": 1}
+    knobs |= {"eval_files": write_lines("test.jsonl", windows), "train_files": "train.txt"}
+    knobs |= {"decode_files": write_lines("ask.jsonl", [{"prompt": w["text"]} for w in windows])}
+    knobs |= {"max_new_tokens": 0, "prompt_logprobs": True}
+    flags = [f"--fdl.{name}={value}" for name, value in knobs.items()]
+    tuned = "--model=hf.Finetune", "--job_log_dir=tuned", *flags
+    base = "--model=hf.Pretrained", "--job_log_dir=base", *flags
+    run(*tuned, "--fdl.lora_rank=4", "--fdl.num_train_steps=10", "--eval_on_test")
+    run(*base, "--mode=eval")
+    [before], [after] = (losses(job, "eval_test_validation") for job in ("base", "tuned"))
+
+    def engine_loss(command, job, step, weight_dtype):
+        run(*command, "--mode=decode_once", f"--fdl.weight_dtype={weight_dtype}")
+        return -np.mean(
+            [x for r in records(job, "decoder", step) for x in r["prompt_logprobs"][1:]]
+        )
+
+    for weight_dtype in ("auto", "int8"):
+        untuned = engine_loss(base, "base", 0, weight_dtype)
+        gain = untuned - engine_loss(tuned, "tuned", 10, weight_dtype)
+        print(weight_dtype, "evaluated", before, after, "engine", untuned, untuned - gain)
+        assert gain >= 0.95 * (before - after) > 0.01
 
 
 @pytest.mark.long

@@ -31,8 +31,15 @@ def take_results(job):
     return found
 
 
-@pytest.mark.parametrize(("job", "model"), [("bytes", lm.Quickstart), ("tuned", hf.Finetune)])
-def test_a_job_evaluates_decodes_and_resumes(job, model):
+OTHER_KINDS = ("experts", "averaged", "frozen", "adafactor")
+
+
+@pytest.mark.parametrize(
+    "job",
+    ["bytes", "tuned", *(pytest.param(job, marks=pytest.mark.extended) for job in OTHER_KINDS)],
+)
+def test_a_job_evaluates_decodes_and_resumes(job):
+    model = hf.Finetune if job == "tuned" else lm.Quickstart
     (scores, texts), curve = take_results(job), losses(job)
     experiment = model(**TEXT, mesh=MESH)
     assert meshloop.evaluate(experiment, job)["validation"][-1] == pytest.approx(scores, rel=1e-4)

@@ -51,6 +51,14 @@ def main():
     for folder in ("bytes", "project [v2]", "back\\slash"):
         experiment = lm.Quickstart(**SIZES, **RUN, **TEXT, save_best=True)
         meshloop.train_and_evaluate(experiment, folder, **both)
+    kinds = {
+        "experts": {"num_experts": 3},
+        "averaged": {"ema_decay": 0.9, "optimizer": "adamw", "dropout": 0.1},
+        "frozen": {"freeze": ["^embedding", "query"], "optimizer": "sgd"},
+        "adafactor": {"optimizer": "adafactor", "prefix_length": 2},
+    }
+    for folder, knobs in kinds.items():
+        meshloop.train_and_evaluate(lm.Quickstart(**SIZES, **RUN, **TEXT, **knobs), folder, **both)
     base = lm.Quickstart(**SIZES, **RUN, **TEXT, tokenizer="tokenizer", qk_norm=False)
     meshloop.train_and_evaluate(base, "../base_job")
     meshloop.export(base, "../base_job", output_dir="../base")

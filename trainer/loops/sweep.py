@@ -59,8 +59,9 @@ class Sweep:
                     self._add(point)
             # A finished trial only checks that its stored evaluation still holds.
             for trial in sorted(self._trials, key=lambda trial: trial["state"] != "done"):
-                if trial["state"] != "pruned":
-                    self._try(trial)
+                with console.muted() if trial["state"] == "done" else contextlib.nullcontext():
+                    if trial["state"] != "pruned":
+                        self._try(trial)
             while len(self._trials) < (num_trials or 0):
                 tried = [(t["knobs"], self._cost(t, None)) for t in self._trials]
                 self._try(self._add(space.suggest(tried, self._experiment.seed)))
@@ -95,7 +96,6 @@ class Sweep:
             raise
         except RunError as error:
             trial |= {"state": "failed", "error": str(error)}
-            console.say(f"{trial['name']} failed: {error}")
         curve = self._curve(trial)
         trial["step"] = best_step if best_step in curve else max(curve, default=0)
         trial["value"] = curve.get(trial["step"])
@@ -157,6 +157,9 @@ class Sweep:
 
     def _show(self, ranked: list[Record]) -> None:
         knobs = list(dict.fromkeys(name for trial in ranked for name in trial["knobs"]))
+        for trial in ranked:
+            if "error" in trial:
+                console.say(f"{trial['name']} failed: {trial['error']}")
         rows = [
             [t["name"], t["value"], t["state"], t["step"], *map(t["knobs"].get, knobs)]
             for t in ranked

@@ -259,7 +259,14 @@ def test_the_servers_worker_outlives_a_failed_step(monkeypatch):
     worker, replies = Worker(lambda: (0, generator_for()), pytest.fail), queue.Queue()
     worker.generator.schedulers[0].state = None
     for prompt in PROMPTS[:2]:
-        worker.submit(Order([worker.generator.prepare(0, {"prompt": prompt})], False, replies.put))
+        worker.submit(
+            Order(
+                [worker.generator.prepare(0, {"prompt": prompt})],
+                worker.generator.tokenizer,
+                False,
+                replies.put,
+            )
+        )
         [(_, record)] = replies.get(timeout=120)
         assert ("error" in record) == (prompt is PROMPTS[0])
     worker.close()
