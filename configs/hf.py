@@ -5,9 +5,11 @@ from typing import Annotated
 import fiddle as fdl
 
 from ..registry import register
-from ..trainer.core.knobs import Role
-from ..trainer.core.values import NonNegative
+from ..trainer.config.knobs import Role
+from ..trainer.config.values import NonNegative
 from ..trainer.hub import assets
+from ..trainer.hub.load import HubWeights
+from ..trainer.models.config import Architecture
 from .language_model import LanguageModel
 
 
@@ -29,10 +31,23 @@ class Finetune(LanguageModel):
     eval_interval_steps = 250
 
     def weights(self) -> fdl.Config:
-        return fdl.Config(assets.pretrained_weights, self.pretrained, self.assets)
+        skip = [] if self.warm_start_dir else self.warm_start_skip
+        return fdl.Config(assets.pretrained_weights, self.pretrained, self.assets, skip)
 
     def architecture(self) -> fdl.Config:
-        return fdl.Config(assets.pretrained_architecture, self.weights())
+        return fdl.Config(assets.pretrained_architecture, self.weights(), self.logit_softcap)
+
+    @property
+    def arch(self) -> Architecture:
+        """It reads the model's config.json, unless a checkpoint has supplied that."""
+        return assets.pretrained_architecture(self._source, self.logit_softcap)
+
+    @property
+    def _source(self) -> HubWeights:
+        return assets.pretrained_weights(self.pretrained, self.assets)
+
+    def _standard_block(self, index: int) -> fdl.Config:
+        return self._source.family.block_config(self.arch, index)
 
     def tokenizer_config(self) -> fdl.Config | None:
         if self.tokenizer:
@@ -43,6 +58,7 @@ class Finetune(LanguageModel):
     def task(self) -> fdl.Config:
         task = super().task()
         task.pretrained = self.weights()
+        fdl.update_callable(task.model, self._source.family.decoder)
         if self.learning_rate is None:
             task.learner.learning_rate = (
                 5e-4 if self.lora_rank else 1e-2 if self.prefix_length else 3e-5

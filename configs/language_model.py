@@ -1,20 +1,21 @@
 """The base classes of the built-in language models: their knobs, and the configs that follow."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import fiddle as fdl
 
-from ..trainer.core import hardware
+from ..trainer.config.knobs import Files, Role
+from ..trainer.config.values import Count, Natural, NonNegative, Positive, Texts
 from ..trainer.core.errors import UserError
-from ..trainer.core.knobs import Files, Role
-from ..trainer.core.values import Count, Natural, NonNegative, Positive, Texts
-from ..trainer.data.prompts import PromptSet
-from ..trainer.data.text import TextDataset
+from ..trainer.data.text.dataset import TextDataset
+from ..trainer.data.text.prompts import PromptSet
 from ..trainer.hub import assets
 from ..trainer.inference.settings import EngineSettings, Sampling
+from ..trainer.job.session import build
+from ..trainer.kernels import target
 from ..trainer.layers.rope import Rope
 from ..trainer.models import lora
-from ..trainer.models.config import LORA_TARGETS, Architecture, DecoderConfig, LoraTarget
+from ..trainer.models.config import LORA_TARGETS, Architecture, DecoderConfig, block_config
 from ..trainer.models.decoder import Decoder
 from ..trainer.tasks.task import Task
 from .recipe import Recipe, as_list
@@ -43,8 +44,16 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
     balance_loss_weight: NonNegative = 0.01
     lora_rank: Annotated[Natural, WEIGHTS] = 0
     lora_alpha: Annotated[Positive | None, WEIGHTS] = None
-    lora_targets: Annotated[list[LoraTarget], WEIGHTS] = list(LORA_TARGETS)
+    lora_targets: Annotated[list[str], WEIGHTS] = list(LORA_TARGETS)
     prefix_length: Annotated[Natural, WEIGHTS] = 0
+    train_also: str | list[str] = []
+    train_new_weights: Annotated[bool, Role.KEPT] = True
+    logit_softcap: Annotated[Positive | None, WEIGHTS] = None
+    z_loss: NonNegative = 0.0
+
+    attention: ClassVar[type | None] = None
+    mlp: ClassVar[type | None] = None
+    """Classes that take the place of those layers in every block."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -53,6 +62,32 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
 
     def architecture(self) -> fdl.Config:
         raise NotImplementedError
+
+    @property
+    def arch(self) -> Architecture:
+        """The sizes of the layers, as values. The vocabulary and the context are not final here."""
+        return build(fdl.copy_with(self.architecture(), vocab_size=0))
+
+    def block(self, index: int) -> fdl.Config:
+        """The config of one block, with `attention`, `mlp`, `attention_norm` and `mlp_norm`."""
+        block = self._standard_block(index)
+        for name in ("attention", "mlp"):
+            if kind := getattr(type(self), name):
+                try:
+                    fdl.update_callable(getattr(block, name), kind)
+                except TypeError as error:
+                    raise UserError(f"{name} = {kind!r} does not fit: {error}") from None
+        return block
+
+    def blocks(self) -> list[fdl.Config]:
+        configs = [self.block(index) for index in range(self.arch.num_layers)]
+        for index, config in enumerate(configs):
+            if not isinstance(config, fdl.Config):
+                raise UserError(f"block({index}) must return a Fiddle config, not {config!r:.60}.")
+        return configs
+
+    def _standard_block(self, index: int) -> fdl.Config:
+        return block_config(self.arch)
 
     def tokenizer_config(self) -> fdl.Config | None:
         if self.tokenizer is None:
@@ -66,8 +101,10 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
     def task(self) -> fdl.Config:
         decoder = fdl.Config(
             DecoderConfig,
-            architecture=self._shape,
-            dtype=fdl.Config(hardware.resolve_dtype, self.dtype),
+            architecture=self._fitted_arch,
+            blocks=self.blocks(),
+            z_loss=self.z_loss,
+            dtype=fdl.Config(target.resolve_dtype, self.dtype),
             dropout=self.dropout,
             remat=self.remat,
             scan_layers=self.scan_layers,
@@ -80,8 +117,16 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
         )
         learner = self.learner()
         learner.train_only = lora.ADAPTER if self.lora_rank or self.prefix_length else None
-        model = fdl.Config(Decoder, decoder)
-        return fdl.Config(Task, model=model, learner=learner, tokenizer=self.tokenizer_config())
+        learner.train_also = as_list(self.train_also)
+        if learner.train_only and self.train_new_weights and self.warm_start_dir:
+            learner.train_also += self.warm_start_skip
+        return fdl.Config(
+            Task,
+            model=fdl.Config(Decoder, decoder),
+            learner=learner,
+            tokenizer=self.tokenizer_config(),
+            train_new_weights=self.train_new_weights,
+        )
 
     def datasets(self) -> list[fdl.Config]:
         training = self.text_dataset("train", "train_files", is_training=True)
@@ -104,15 +149,15 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
             batch_size=self.batch_size,
             source=self.source(knob),
             tokenizer=self.tokenizer_config(),
-            vocab_size=fdl.Config(assets.vocabulary_of, self._shape),
-            seq_len=fdl.Config(assets.window_length, self._shape, self.seq_len),
+            vocab_size=fdl.Config(assets.vocabulary_of, self._fitted_arch),
+            seq_len=fdl.Config(assets.window_length, self._fitted_arch, self.seq_len),
             seed=self.seed,
             packing=self.packing,
             token_dtype=self.token_dtype,
         )
 
     @property
-    def _shape(self) -> fdl.Config:
+    def _fitted_arch(self) -> fdl.Config:
         return fdl.Config(
             assets.fitted, self.architecture(), self.tokenizer_config(), self.seq_len, self.assets
         )
@@ -173,6 +218,8 @@ class FromScratch(LanguageModel):
 
 
 class LlamaBlocks(FromScratch):
+    """The same, with Llama's blocks as the default."""
+
     positions = "rope"
     norm = "rms"
     activation = "silu"
@@ -192,4 +239,5 @@ _ARCHITECTURE_KNOBS = (
     "num_experts",
     "experts_per_token",
     "normalize_gates",
+    "logit_softcap",
 )

@@ -3,7 +3,7 @@
 import fiddle as fdl
 
 from ..registry import register
-from ..trainer.data.synthetic import RandomTokens
+from ..trainer.data.text.synthetic import RandomTokens
 from .language_model import FromScratch, LlamaBlocks
 
 

@@ -4,14 +4,16 @@ from typing import Annotated, Any, Literal
 
 import fiddle as fdl
 
-from ..trainer.core.knobs import Role
-from ..trainer.core.values import Fraction, Natural, NonNegative, Range
-from ..trainer.data.sources import Source
-from ..trainer.loops.experiment import Experiment
+from ..trainer.config.experiment import Experiment
+from ..trainer.config.knobs import Role
+from ..trainer.config.values import Fraction, Natural, NonNegative, Range
+from ..trainer.data.io.sources import Source
 from ..trainer.tasks.learner import Learner
 
 
 class Recipe(Experiment):
+    """An experiment with the built-in learner and data sources."""
+
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], Role.DTYPE] = "auto"
     dropout: Fraction = 0.0
     columns: Annotated[dict[str, str], Role.DATA] = {}

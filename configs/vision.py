@@ -5,11 +5,11 @@ from typing import Annotated, Any
 import fiddle as fdl
 
 from ..registry import register
-from ..trainer.core import hardware
-from ..trainer.core.knobs import Files, Role
-from ..trainer.core.values import Count, Natural
-from ..trainer.data.captions import CaptionPrompts, Captions
-from ..trainer.data.images import Images
+from ..trainer.config.knobs import Files, Role
+from ..trainer.config.values import Count, Natural
+from ..trainer.data.vision.captions import CaptionPrompts, Captions
+from ..trainer.data.vision.images import Images
+from ..trainer.kernels import target
 from ..trainer.models.vision import Captioner, Classifier, make_encoder
 from ..trainer.tasks.task import Task
 from .language_model import WEIGHTS, LlamaBlocks
@@ -17,6 +17,8 @@ from .recipe import Recipe
 
 
 class ImageRecipe(Recipe):
+    """The knobs that experiments on images share."""
+
     train_files: Annotated[str | list[str] | None, Role.PATH, Role.DATA] = "tfds:mnist@train"
     eval_files: Files = "tfds:mnist@test"
     image_shape: Annotated[tuple[Count, Count, Count], WEIGHTS] = (28, 28, 1)
@@ -35,7 +37,7 @@ class ImageRecipe(Recipe):
     save_interval_steps = 500
 
     def encoder(self, num_layers: int) -> fdl.Config:
-        dtype = fdl.Config(hardware.resolve_dtype, self.dtype)
+        dtype = fdl.Config(target.resolve_dtype, self.dtype)
         sizes = {"num_layers": num_layers, "num_heads": self.num_heads, "model_dim": self.model_dim}
         return fdl.Config(
             make_encoder, self.image_shape, self.patch_size, dtype, self.dropout, **sizes

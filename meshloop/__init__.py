@@ -4,6 +4,8 @@ import importlib
 import pathlib
 from typing import TYPE_CHECKING, Any
 
+__version__ = "0.1.0"
+
 # In a checkout, `configs`, `registry` and `trainer` lie beside this folder, not inside it.
 _here = pathlib.Path(__file__).parent
 if not (_here / "trainer").is_dir():
@@ -13,9 +15,14 @@ if not (_here / "trainer").is_dir():
 _HOMES = {
     "register": ".registry",
     "get_model": ".registry",
-    "Experiment": ".trainer.loops.experiment",
-    "Role": ".trainer.core.knobs",
-    "Dataset": ".trainer.core.contracts",
+    "Experiment": ".trainer.config.experiment",
+    "register_family": ".trainer.models.families",
+    "Hook": ".trainer.core.hook",
+    "Trainer": ".trainer.loops.train",
+    "Model": ".trainer.core.protocols",
+    "Architecture": ".trainer.models.config",
+    "Role": ".trainer.config.knobs",
+    "Dataset": ".trainer.core.protocols",
     "UserError": ".trainer.core.errors",
     "Task": ".trainer.tasks.task",
     "Learner": ".trainer.tasks.learner",
@@ -33,9 +40,13 @@ _HOMES = {
     "sweep": ".api",
     "verify": ".api",
 }
-__all__ = list(_HOMES)
+_MODULES = ("families", "layers", "sharding")
+__all__ = [*_HOMES, *_MODULES]
 
 if TYPE_CHECKING:
+    from . import families as families
+    from . import layers as layers
+    from . import sharding as sharding
     from .api import decode as decode
     from .api import evaluate as evaluate
     from .api import export as export
@@ -49,19 +60,28 @@ if TYPE_CHECKING:
     from .registry import register as register
     from .runner import InferenceRunner as InferenceRunner
     from .serving import serve as serve
-    from .trainer.core.contracts import Dataset as Dataset
+    from .trainer.config.experiment import Experiment as Experiment
+    from .trainer.config.knobs import Role as Role
     from .trainer.core.errors import UserError as UserError
-    from .trainer.core.knobs import Role as Role
+    from .trainer.core.hook import Hook as Hook
+    from .trainer.core.protocols import Dataset as Dataset
+    from .trainer.core.protocols import Model as Model
     from .trainer.inference.engine import Engine as Engine
-    from .trainer.loops.experiment import Experiment as Experiment
+    from .trainer.loops.train import Trainer as Trainer
+    from .trainer.models.config import Architecture as Architecture
     from .trainer.models.decoder import Decoder as Decoder
+    from .trainer.models.families import register_family as register_family
     from .trainer.tasks.learner import Learner as Learner
     from .trainer.tasks.task import Task as Task
 
 
 def __getattr__(name: str) -> Any:
-    if name == "sharding":
-        return importlib.import_module(".sharding", __name__)
+    if name in _MODULES:
+        return importlib.import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

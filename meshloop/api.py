@@ -7,18 +7,19 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from .start import Folder, Model, begin
-from .trainer.core import values
-from .trainer.core.contracts import Record
+from .trainer.config import values
+from .trainer.config.experiment import Experiment
 from .trainer.core.errors import UserError
+from .trainer.core.protocols import Record
+from .trainer.job.folder import Job
 from .trainer.loops import decode as decoding
 from .trainer.loops import evaluate as evaluation
-from .trainer.loops import export as exporting
-from .trainer.loops import follow, inspection, train
-from .trainer.loops import verify as verifying
-from .trainer.loops.experiment import Experiment
+from .trainer.loops import follow, train
 from .trainer.loops.infer import inferences
-from .trainer.loops.job import Job
-from .trainer.loops.sweep import Sweep
+from .trainer.tools import export as exporting
+from .trainer.tools import inspection
+from .trainer.tools import verify as verifying
+from .trainer.tools.sweep import Sweep
 
 _TRAIN_FLAGS = (
     "eval_on_test",

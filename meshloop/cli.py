@@ -13,12 +13,13 @@ from typing import Any
 
 from . import flags
 from .trainer.backends import startup
-from .trainer.core import code, files, imports, values
+from .trainer.config import values
+from .trainer.config.runtime import make_runtime
+from .trainer.core import code, files, imports
 from .trainer.core.errors import Preempted, RunError
-from .trainer.core.runtime import make_runtime
 
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
-_PROCESSES = "meshloop.trainer.backends.processes"  # It loads JAX, so it may not be there yet.
+_PROCESSES = "meshloop.trainer.distributed.processes"  # It loads JAX, so it may not be there yet.
 _HELP = {"-h", "-help", "--help", "--helpfull", "--helpshort"}
 
 
@@ -126,7 +127,7 @@ def _dispatch(arguments: list[str], before_a_loop: Callable[[], None]) -> int:
         serve(experiment, runtime=runtime, **given)
         return 0
     if given.get("compile") and is_fresh:
-        from .trainer.loops.planning import simulate_devices
+        from .trainer.tools.planning import simulate_devices
 
         simulate_devices(experiment, given.get("num_devices"))
 

@@ -68,6 +68,8 @@ _FLAGS: dict[str, tuple[Any, Sequence[str], str]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Command:
+    """A parsed command line."""
+
     mode: str
     flags: dict[str, Any]
     """Only those that were given."""

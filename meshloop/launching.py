@@ -9,13 +9,13 @@ from ml_collections import ConfigDict
 
 from . import flags
 from .configs.clusters import PROFILES
+from .trainer.config.experiment import Experiment
+from .trainer.config.runtime import SETTINGS, make_runtime
 from .trainer.core import files
 from .trainer.core.errors import UserError, unknown
-from .trainer.core.runtime import SETTINGS, make_runtime
+from .trainer.job.folder import Job
 from .trainer.launch import commands, kubernetes, local, slurm
 from .trainer.launch.plan import PROFILE, make_plan
-from .trainer.loops.experiment import Experiment
-from .trainer.loops.job import Job
 
 _LAUNCHERS: dict[str, Any] = {
     "local": local,

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from .start import Folder, Model, begin_with_knobs
-from .trainer.core.contracts import Record
 from .trainer.core.errors import UserError, unknown
-from .trainer.data import conversation
+from .trainer.core.protocols import Record
+from .trainer.data.text import conversation
 from .trainer.inference.generator import ROW_SETTINGS
 from .trainer.loops import decode as decoding
 from .trainer.loops import follow
@@ -55,6 +55,7 @@ class Predictor:
             if piece["text"] and not sample:
                 pieces.append(piece["text"])
 
+        self.generator.require_streams()
         request = self.generator.prepare(next(self._numbers), _row(text, settings))
         answer = self.generator.start(request, keep)
         try:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .start import Folder, Model, begin_with_knobs
-from .trainer.core import values
-from .trainer.core.contracts import Tree
+from .trainer.config import values
+from .trainer.core.protocols import Tree
 from .trainer.inference.method_runner import Method, MethodRunner, cast_floats, drop_all
 from .trainer.loops import follow
 
@@ -35,6 +35,7 @@ class InferenceRunner:
         session, weights = follow.open_weights(experiment, launch, self._dtype)
         self.model, self.mesh = session.task.model, session.backend.mesh
         self.params, self.step = cast_floats(weights.params, self._dtype), weights.step
+        self._state = weights.model_state
         self._key, self._partitions = weights.key, (input_partition, output_partition)
 
     def create_method_runner(
@@ -49,4 +50,11 @@ class InferenceRunner:
         intermediate, such as `encoder/layer_0/mlp/__call__`; by default all are dropped."""
         function = Method(self.model, method, kwargs, drop_module_outputs or drop_all)
         key = self._key if prng_key is None else prng_key
-        return MethodRunner(function, self.params, key, self.mesh, self._partitions, self._dtype)
+        return MethodRunner(
+            function,
+            {"params": self.params, **self._state},
+            key,
+            self.mesh,
+            self._partitions,
+            self._dtype,
+        )

@@ -10,17 +10,17 @@ import jax
 from ml_collections import ConfigDict
 
 from .start import Folder, Model, begin
-from .trainer.backends import processes
+from .trainer.config.experiment import Experiment
 from .trainer.core import console
-from .trainer.core.contracts import Record
 from .trainer.core.errors import RunError, UserError
-from .trainer.inference import guides
+from .trainer.core.protocols import Record
+from .trainer.distributed import processes
+from .trainer.inference import grammar
 from .trainer.inference.generator import TextGenerator
 from .trainer.inference.settings import Sampling
+from .trainer.job.finder import CheckpointFinder
+from .trainer.job.session import Session, Weights
 from .trainer.loops import decode, follow
-from .trainer.loops.experiment import Experiment
-from .trainer.loops.session import Session, Weights
-from .trainer.loops.shelf import Shelf
 
 if TYPE_CHECKING:
     from .trainer.serving.worker import Worker
@@ -46,10 +46,10 @@ def serve(
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(app.bind(host, port))
         experiment, launch = begin(model, job_log_dir, flags)
-        defaults, shelf = _defaults(experiment), Shelf(launch)
+        defaults, finder = _defaults(experiment), CheckpointFinder(launch)
         if jax.process_count() > 1:
             raise UserError("A server is one process; it uses all of that machine's devices.")
-        if follow_checkpoints and shelf.named_step is not None:
+        if follow_checkpoints and finder.named_step is not None:
             raise UserError("--follow_checkpoints cannot follow a single, named step.")
         sessions = follow.Sessions(experiment, launch)
         session, weights = follow.open_weights(experiment, launch, sessions=sessions)
@@ -62,15 +62,15 @@ def serve(
 
         engines = worker.Worker(functools.partial(_generator, session, weights), give_up)
         stack.callback(engines.close)
-        guides.vocabulary(engines.generator.tokenizer)
+        grammar.vocabulary(engines.generator.tokenizer)
         names, room = _names(session.experiment), launch.runtime.max_queue
         server = app.make_server(
-            exchange.Service(engines, metrics.Metrics(engines), names, defaults, room),
+            exchange.Service(engines, metrics.ServerMetrics(engines), names, defaults, room),
             launch.runtime.shutdown_seconds,
         )
         if follow_checkpoints:
             watch = functools.partial(
-                _follow, sessions, shelf, launch.runtime, engines, weights.id, closing
+                _follow, sessions, finder, launch.runtime, engines, weights.id, closing
             )
             watcher = threading.Thread(target=watch, name="follow", daemon=True)
             watcher.start()
@@ -85,11 +85,10 @@ def serve(
             raise RunError("The engine failed, and could not be started again.")
 
 
-def _generator(session: Session, weights: Weights) -> tuple[int, TextGenerator]:
-    generator = decode.make_generator(session, weights.params, fixed_pool=True)
-    # Later weights get a pool of the same size, and so the same compiled programs.
-    session.experiment.inherit("num_pages", generator.schedulers[0].engine.num_pages)
-    return weights.step, generator
+def _generator(
+    session: Session, weights: Weights, num_pages: int | None = None
+) -> tuple[int, TextGenerator]:
+    return weights.step, decode.make_generator(session, weights.params, True, num_pages)
 
 
 def _defaults(experiment: Experiment) -> Record:
@@ -111,7 +110,7 @@ def _names(experiment: Experiment) -> list[str]:
 
 def _follow(
     sessions: follow.Sessions,
-    shelf: Shelf,
+    finder: CheckpointFinder,
     runtime: ConfigDict,
     engines: Worker,
     seen: str,
@@ -120,18 +119,21 @@ def _follow(
     complaint = ""
     while not closing.wait(runtime.poll_seconds):
         try:
-            if not shelf.steps():
+            if not finder.steps():
                 continue
             with console.muted():
-                checkpoint, latest = shelf.choose(prefer_best=True, verify=False)
+                checkpoint, latest = finder.choose(prefer_best=True, verify=False)
             if checkpoint.manifest.id != seen:
                 seen = checkpoint.manifest.id
-                with shelf.held():
+                with finder.held():
                     checkpoint.verify(processes.exchange)
                     session = sessions.of(checkpoint, latest)
                     weights = session.weights(checkpoint)
                 decode.decode_settings(session)  # A model that cannot decode is not swapped in.
-                engines.swap(functools.partial(_generator, session, weights))
+                # A pool of the same size needs no new programs.
+                is_same_model = session.task.tokenizer is engines.generator.tokenizer
+                pages = engines.generator.schedulers[0].engine.num_pages if is_same_model else None
+                engines.swap(functools.partial(_generator, session, weights, pages))
                 del weights
                 console.say(f"Serving step {checkpoint.step} from the next request on.")
         except (RunError, OSError, ValueError) as error:

@@ -6,13 +6,15 @@ import time
 from typing import Any
 
 from . import registry
-from .trainer.backends import cluster, processes, startup
-from .trainer.core import console, values
-from .trainer.core.contracts import Assets
+from .trainer.backends import startup
+from .trainer.config import values
+from .trainer.config.experiment import Experiment
+from .trainer.config.runtime import make_runtime
+from .trainer.core import console
 from .trainer.core.errors import unknown
-from .trainer.core.runtime import make_runtime
-from .trainer.loops.experiment import Experiment
-from .trainer.loops.job import Job, Launch, Step
+from .trainer.core.protocols import Assets
+from .trainer.distributed import cluster, processes
+from .trainer.job.folder import Job, Launch, Step
 
 Model = str | Experiment | type[Experiment]
 Folder = str | os.PathLike[str] | None

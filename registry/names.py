@@ -3,8 +3,8 @@
 import inspect
 import os
 
+from ..trainer.config.experiment import Experiment
 from ..trainer.core.errors import UserError, nearest
-from ..trainer.loops.experiment import Experiment
 from . import discovery
 
 _experiments: dict[str, tuple[type[Experiment], str, int]] = {}

@@ -5,9 +5,9 @@ import time
 import jax
 import numpy as np
 from meshloop.configs import hf
-from meshloop.trainer.core.runtime import make_runtime
+from meshloop.trainer.config.runtime import make_runtime
+from meshloop.trainer.job.folder import Job, Launch
 from meshloop.trainer.loops.follow import open_weights
-from meshloop.trainer.loops.job import Job, Launch
 from support import logits_of
 
 GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from meshloop.configs import lm
 from meshloop.trainer.checkpoints.reader import Checkpoint
-from meshloop.trainer.data.text import TextDataset
+from meshloop.trainer.data.text.dataset import TextDataset
 from meshloop.trainer.layers.rope import Rope
 from meshloop.trainer.models.config import Architecture, DecoderConfig
 from meshloop.trainer.models.decoder import Decoder
@@ -150,11 +150,13 @@ def checkpoint_path(job, step):
 def arrays(job, step):
     checkpoint = Checkpoint(checkpoint_path(job, step))
     device = jax.sharding.make_single_device_sharding(jax.devices()[0])
+    key = jax.random.key(0).dtype
     wanted = {
-        name: jax.ShapeDtypeStruct(tuple(shape), dtype, sharding=device)
+        name: jax.ShapeDtypeStruct(shape, key if dtype == str(key) else dtype, sharding=device)
         for name, (shape, dtype) in checkpoint.manifest.arrays.items()
     }
-    return jax.device_get(checkpoint.restore(wanted))
+    found = checkpoint.restore(wanted).items()
+    return jax.device_get({n: jax.random.key_data(x) if x.dtype == key else x for n, x in found})
 
 
 def assert_same_state(first, second):

@@ -5,10 +5,10 @@ import itertools
 import json
 
 import tokenizers
-from meshloop.trainer.core.runtime import make_runtime
-from meshloop.trainer.data.sources import Source, pydoc_text
-from meshloop.trainer.data.text import TextDataset
-from meshloop.trainer.data.tokenizers import from_spec
+from meshloop.trainer.config.runtime import make_runtime
+from meshloop.trainer.data.io.sources import Source, pydoc_text
+from meshloop.trainer.data.text.dataset import TextDataset
+from meshloop.trainer.data.text.tokenizers import from_spec
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 BYTES = from_spec({"kind": "byte"})

@@ -13,10 +13,10 @@ from harness import ROOT, Bench
 def checkpoints(bench: Bench) -> None:
     sys.path.insert(0, str(ROOT))
     import jax
-    from meshloop.trainer.backends.processes import exchange
     from meshloop.trainer.backends.startup import tune_allocator
     from meshloop.trainer.checkpoints import format, manager, reader, retention
     from meshloop.trainer.core import files
+    from meshloop.trainer.distributed.processes import exchange
 
     tune_allocator()
     arrays = {

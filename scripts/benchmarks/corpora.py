@@ -16,7 +16,7 @@ def prepare(bench: Bench) -> None:
     import fiddle as fdl
     from meshloop.configs import lm
     from meshloop.trainer.backends.startup import tune_allocator
-    from meshloop.trainer.core.runtime import make_runtime
+    from meshloop.trainer.config.runtime import make_runtime
 
     tune_allocator()  # As the command line does.
 

@@ -30,8 +30,8 @@ def infer(bench: Bench) -> None:
     sys.path.insert(0, str(ROOT))
     import jax
     from meshloop.trainer.backends.startup import tune_allocator
-    from meshloop.trainer.core.runtime import make_runtime
-    from meshloop.trainer.loops.session import Session
+    from meshloop.trainer.config.runtime import make_runtime
+    from meshloop.trainer.job.session import Session
 
     import meshloop
 

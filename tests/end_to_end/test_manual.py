@@ -10,6 +10,8 @@ import sys
 import numpy as np
 import pytest
 from docs_support import blocks, write_example
+from hub_support import write_model
+from peer_support import reference, their_loss_sum
 from support import ROOT, metrics, read_lines, run
 
 
@@ -57,3 +59,43 @@ def test_links_lead_somewhere():
                 link
             )
     assert len(links) > 20
+
+
+@pytest.fixture
+def changes():
+    pathlib.Path("changes.py").write_text("\n\n".join(blocks("change-the-model.md")))
+    return "--module=changes.py"
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["Bottlenecked", "Biased", "LocalAndGlobal", "WithLion"])
+def test_change_the_model(changes, name):
+    small = changes, f"--model={name}", "--fdl.seq_len=32", "--fdl.model_dim=32"
+    if name == "WithLion":
+        run(*small, "--fdl.num_train_steps=20", "--job_log_dir=job")
+        assert metrics("job")[-1]["loss"] < 5.2
+    else:
+        assert run(*small, "--mode=verify").count("ok   ") == 8
+
+
+@pytest.mark.extended
+def test_the_hook_ends_training(changes):
+    assert "Done: step 10 " in run(changes, "--model=Impatient", "--fdl.learning_rate=1e-3")
+
+
+@pytest.mark.extended
+def test_the_family_equals_transformers_on_import_and_after_export(changes):
+    multipliers = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4}
+    multipliers |= {"attention_multiplier": 0.7, "logits_scaling": 2.0}
+    folder = write_model(model_type="granite", **multipliers)
+    ids = list(range(40, 70))
+    np.save("a.npy", ids)
+    data = changes, "--model=hf.Finetune", "--fdl.eval_files=a.npy", "--fdl.dtype=float32"
+    knobs = f"--fdl.pretrained={folder}", "--fdl.train_files=a.npy", "--fdl.seq_len=32"
+    run(*data, *knobs, "--fdl.num_train_steps=2", "--fdl.lora_rank=2", "--fdl.learning_rate=0.1")
+    run(*data, "--mode=eval")
+    run(*data, "--mode=export", "--output_dir=out")
+    run(*data, *knobs, "--model=hf.Pretrained", "--mode=eval")
+    for job, name in (("hf.Pretrained", folder), ("hf.Finetune", "out")):
+        [row] = metrics(f"runs/{job}", "eval_test_validation")
+        assert row["loss"] == pytest.approx(their_loss_sum(reference(name), ids) / 29, abs=1e-4)

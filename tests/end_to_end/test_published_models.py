@@ -6,8 +6,8 @@ import pathlib
 
 import numpy as np
 import pytest
-from meshloop.trainer.core.contracts import Assets
-from meshloop.trainer.data.sources import pydoc_text
+from meshloop.trainer.core.protocols import Assets
+from meshloop.trainer.data.io.sources import pydoc_text
 from meshloop.trainer.hub.assets import load_tokenizer
 from peer_support import (
     GPT2,
@@ -198,12 +198,13 @@ def test_int8_raises_perplexity_through_the_cache_by_under_two_percent(wikitext)
         assert perplexity == pytest.approx(exact, rel=0.02)
 
 
-def test_the_engine_keeps_a_lora_tunes_gain_in_bfloat16_and_int8(wikitext):
-    pathlib.Path("train.txt").write_text(wikitext[10_000:60_000])
-    windows = [{"text": wikitext[at : at + 1000]} for at in range(0, 4000, 1000)]
+def test_the_engine_keeps_a_lora_tunes_gain_in_bfloat16_and_int8(data_dir):
+    rows = read_lines(f"{data_dir}/gsm8k_train.jsonl")
+    texts = [{"text": f"{row['question']}\n{row['answer']}"} for row in rows]
     knobs = {"pretrained": SMOLLM, "dtype": "bfloat16", "seq_len": 512, "batch_size": 1}
-    knobs |= {"eval_files": write_lines("test.jsonl", windows), "train_files": "train.txt"}
-    knobs |= {"decode_files": write_lines("ask.jsonl", [{"prompt": w["text"]} for w in windows])}
+    knobs |= {"eval_files": write_lines("test.jsonl", texts[:8]), "warmup_steps": 1}
+    knobs |= {"train_files": write_lines("train.jsonl", texts[8:])}
+    knobs |= {"decode_files": write_lines("ask.jsonl", [{"prompt": t["text"]} for t in texts[:8]])}
     knobs |= {"max_new_tokens": 0, "prompt_logprobs": True}
     flags = [f"--fdl.{name}={value}" for name, value in knobs.items()]
     tuned = "--model=hf.Finetune", "--job_log_dir=tuned", *flags

@@ -2,6 +2,7 @@ import pathlib
 
 import fiddle as fdl
 import pytest
+from hub_support import write_model
 from meshloop.configs import lm
 from support import run
 
@@ -65,8 +66,15 @@ def test_plugins_register_through_entry_points(monkeypatch):
 
 
 @pytest.mark.parametrize("name", [n for n in registry.registered() if n.startswith(("lm.", "hf."))])
-def test_built_in_configs_need_no_io(name, monkeypatch):
-    monkeypatch.setattr("builtins.open", None)
+def test_built_in_configs_read_no_data_tokenizer_or_weights(name, monkeypatch):
+    """A published model's blocks follow from its config.json, so that alone is read."""
     experiment = meshloop.get_model(name)()
+    if name.startswith("hf."):
+        experiment.pretrained = folder = write_model()
+        for path in folder.glob("tokenizer*"):
+            path.unlink()
+        (folder / "model.safetensors").write_text("not weights")
+    else:
+        monkeypatch.setattr("builtins.open", None)
     configs = [experiment.task(), *experiment.datasets(), *experiment.decoder_datasets()]
     assert all(isinstance(config, fdl.Config) for config in configs)

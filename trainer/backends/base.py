@@ -12,8 +12,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..core import hardware
 from ..core.axes import AXES, BATCH_AXES, WEIGHT_RULES, partition_spec
-from ..core.contracts import Batch, Tree
 from ..core.errors import UserError
+from ..core.protocols import Batch, Tree
+from ..kernels import target
 
 _SMALL_STATE = 2**24
 
@@ -57,6 +58,10 @@ class Backend(abc.ABC):
         """Inside a step: adds up what each replica has summed over its own rows."""
 
     @abc.abstractmethod
+    def average(self, tree: Tree) -> Tree:
+        """Inside a step: makes the replicas agree on state that each has updated for itself."""
+
+    @abc.abstractmethod
     def gather(self, tree: Tree) -> Tree:
         """Inside a step: joins the replicas' per-row arrays in the order of the global batch."""
 
@@ -89,7 +94,9 @@ class Backend(abc.ABC):
         """Runs `make(given, seed)` so that each device only ever holds its part of the result."""
         # Optimizing the program would take longer than drawing a small model's weights.
         is_small = sum(array.size for array in jax.tree.leaves(layout)) < _SMALL_STATE
-        options = {"xla_backend_optimization_level": 0} if is_small and hardware.on_cpu() else None
+        options = (
+            {"xla_backend_optimization_level": 0} if is_small and target.current().is_cpu else None
+        )
         compiled = jax.jit(
             make, out_shardings=shardings_of(layout), donate_argnums=0, compiler_options=options
         )

@@ -10,13 +10,16 @@ import jax
 import numpy as np
 
 from ..core import trees
-from ..core.contracts import Batch, Dataset
+from ..core.arithmetic import round_up
 from ..core.errors import UserError
+from ..core.protocols import Batch, Dataset
 from .base import Backend
 from .sharding import is_text, pad_rows
 
 
 class Fed(NamedTuple):
+    """A batch on the devices, and the labels that stay on the host."""
+
     batch: Batch
     labels: dict[str, list[Any]]
     """The strings and the `id` of this process's real rows."""
@@ -31,7 +34,7 @@ def feed(
     training, so is `row_numbers`, its place in the dataset.
     """
     multiple = backend.row_shards * microbatches
-    total = -(-dataset.batch_size // multiple) * multiple
+    total = round_up(dataset.batch_size, multiple)
     local = backend.local_rows(total)
     real = range(dataset.batch_size)[local.start : local.stop]
 

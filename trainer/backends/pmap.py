@@ -3,17 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
+import flax.linen as nn
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ..core.contracts import Batch, Tree
+from ..core.protocols import Batch, Tree
 from .base import Backend, view_on
 
 _AXIS = "data"
 
 
 class PmapBackend(Backend):
+    """Runs each step on every device, and sums across them."""
+
     name = "pmap"
 
     def __init__(self) -> None:
@@ -37,10 +40,18 @@ class PmapBackend(Backend):
     def sum(self, tree: Tree) -> Tree:
         return jax.lax.psum(tree, _AXIS)
 
+    def average(self, tree: Tree) -> Tree:
+        def agreed(x: jax.Array) -> jax.Array:
+            is_float = jax.numpy.issubdtype(x.dtype, np.floating)
+            return jax.lax.pmean(x, _AXIS) if is_float else jax.lax.pmax(x, _AXIS)
+
+        return jax.tree.map(agreed, tree)
+
     def gather(self, tree: Tree) -> Tree:
         return jax.lax.all_gather(tree, _AXIS, tiled=True)
 
     def _map(self, step: Callable[..., Any], donate: tuple[int, ...]) -> Callable[..., Any]:
+        step = nn.intercept_methods(_share_batch_statistics)(step)
         mapped = jax.pmap(step, _AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=donate)
         if jax.process_count() == 1:
             return mapped
@@ -50,3 +61,10 @@ class PmapBackend(Backend):
             return view_on(self.mesh, mapped(view_on(self.mesh.local_mesh, state), batch))
 
         return across_processes
+
+
+def _share_batch_statistics(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    """Makes BatchNorm see the rows of all devices, as it does on a mesh."""
+    if isinstance(context.module, nn.BatchNorm) and context.module.axis_name is None:
+        object.__setattr__(context.module, "axis_name", _AXIS)
+    return call(*args, **kwargs)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from ..core.contracts import Tree
+from ..core.protocols import Tree
 
 DISPATCH_KEY = "__physical_to_logical_batch_dispatch"
 

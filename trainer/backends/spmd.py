@@ -8,11 +8,13 @@ import numpy as np
 from jax.sharding import Mesh
 
 from ..core.axes import logical_axes
-from ..core.contracts import Batch, Tree
+from ..core.protocols import Batch, Tree
 from .base import Backend, shardings_of
 
 
 class SpmdBackend(Backend):
+    """Compiles each step once for the whole mesh."""
+
     def __init__(self, mesh: Mesh) -> None:
         super().__init__(mesh)
         used = [f"{axis}={size}" for axis, size in mesh.shape.items() if size > 1]
@@ -47,6 +49,9 @@ class SpmdBackend(Backend):
         return jax.jit(logical_axes(self.mesh)(step), out_shardings=self.replicated)
 
     def sum(self, tree: Tree) -> Tree:
+        return tree
+
+    def average(self, tree: Tree) -> Tree:
         return tree
 
     def gather(self, tree: Tree) -> Tree:

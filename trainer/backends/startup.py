@@ -8,9 +8,9 @@ import platform
 
 from ml_collections import ConfigDict
 
+from ..config.runtime import cache_folder
 from ..core.errors import UserError
 from ..core.files import digest
-from ..core.runtime import cache_folder
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 

@@ -13,7 +13,7 @@ import dataclasses
 import hashlib
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 from etils import epath
@@ -33,8 +33,18 @@ class Damaged(RunError):
         super().__init__(f"The checkpoint {path} is damaged: {fault}.")
 
 
+class Origin(NamedTuple):
+    """What the restore flags said when a line of training started."""
+
+    folder: str | None
+    """None is the job's own."""
+    step: int | str | None
+
+
 @dataclasses.dataclass(kw_only=True)
 class Manifest:
+    """What a checkpoint says about itself, beside its arrays."""
+
     step: int
     id: str
     """Tells apart two checkpoints of one step, as after going back."""
@@ -45,8 +55,7 @@ class Manifest:
     """The knobs that were set by the user, not by the experiment."""
     data_position: int
     data_fingerprint: str
-    origin: list[Any] | None = None
-    """The restore folder and step that this line of training started from."""
+    origin: Origin | None = None
     best: dict[str, Any] | None = None
     """The best evaluation so far: `step`, `value` and `evaluations_since`."""
     arrays: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
@@ -89,6 +98,10 @@ def read_manifest(folder: epath.Path) -> Manifest:
             f"{folder} has checkpoint format {version}, and this meshloop reads format "
             f"{FORMAT_VERSION}. Upgrade meshloop."
         )
+    if content["knobs"].get("lora_rank") or content["knobs"].get("prefix_length"):
+        # Before that knob existed, adapters were all that such a job trained.
+        content["knobs"].setdefault("train_new_weights", False)
+    content["origin"] = content["origin"] and Origin(*content["origin"])
     return Manifest(**content)
 
 

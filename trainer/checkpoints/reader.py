@@ -18,6 +18,8 @@ Exchange = Callable[[str, Any], list[Any]]
 
 
 class Checkpoint:
+    """One saved step, opened for reading."""
+
     def __init__(self, path: epath.Path) -> None:
         self.path = path
         self.manifest = format.read_manifest(path)

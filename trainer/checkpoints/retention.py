@@ -11,6 +11,8 @@ _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 @dataclasses.dataclass(frozen=True)
 class Retention:
+    """The rules by which old checkpoints are kept or removed."""
+
     max_to_keep: int | None = None
     keep_interval_seconds: float | None = None
     keep_best: bool = False

@@ -11,8 +11,8 @@ import flax.linen as nn
 import jax
 
 from . import trees
-from .contracts import Batch
 from .errors import RunError, UserError, nearest
+from .protocols import Batch
 
 _NOT_AUTHORED = (
     str(pathlib.Path(__file__).parents[1]),
@@ -23,7 +23,7 @@ _UNTRACEABLE = (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConver
 
 
 class MissingMethod(UserError, AttributeError):
-    pass
+    """A model lacks a method that the mode needs."""
 
 
 def public_methods(model: nn.Module) -> list[str]:

@@ -9,6 +9,8 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
+from . import heartbeat
+
 _PLAIN_LINE_SECONDS = 10.0
 _muted = False
 
@@ -56,9 +58,6 @@ def table(rows: Sequence[Sequence[Any]]) -> str:
 class Progress:
     """A bar on a terminal; elsewhere a plain line every few seconds. Quick work shows nothing."""
 
-    last_advance = 0.0
-    """When any of them last advanced."""
-
     def __init__(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
         self._label, self._total, self._unit = label, total, unit
         self._first = self._done = done
@@ -80,7 +79,7 @@ class Progress:
 
     def advance(self, amount: int = 1) -> None:
         self._done += amount
-        Progress.last_advance = time.monotonic()
+        heartbeat.beat()
         if self._started is None:  # The first part includes compiling, which says nothing of pace.
             self._first, self._started = self._done, time.monotonic()
         if self._bar is not None:

@@ -1,16 +1,16 @@
 """Facts about the devices at hand."""
 
-import contextlib
 import functools
 import pathlib
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 
 
 class Accelerator(NamedTuple):
+    """A kind of GPU or TPU, with its published figures."""
+
     kind: str
     """JAX's exact name for it."""
     flops: float
@@ -30,24 +30,10 @@ ACCELERATORS = {
     "tpu-v5p": Accelerator("TPU v5", 459e12, 95 * _GIB),
     "tpu-v6e": Accelerator("TPU v6 lite", 918e12, 32 * _GIB),
 }
-_planning = False
 
 
 def peak_flops(device_kind: str) -> float | None:
     return next((each.flops for each in ACCELERATORS.values() if each.kind == device_kind), None)
-
-
-@contextlib.contextmanager
-def planning() -> Iterator[None]:
-    """Programs are traced as they would be for an accelerator, whatever is at hand."""
-    global _planning
-    _planning = True
-    jax.clear_caches()
-    try:
-        yield
-    finally:
-        _planning = False
-        jax.clear_caches()
 
 
 @functools.cache
@@ -55,10 +41,6 @@ def cpu_features() -> frozenset[str]:
     info = pathlib.Path("/proc/cpuinfo")
     found = info.exists() and re.search(r"^(?:flags|Features)\s*:(.*)", info.read_text(), re.M)
     return frozenset(found[1].split() if found else ())
-
-
-def on_cpu() -> bool:
-    return not _planning and jax.default_backend() == "cpu"
 
 
 def memory(device: Any, free: bool = False) -> int:
@@ -69,19 +51,3 @@ def memory(device: Any, free: bool = False) -> int:
 
     machine = psutil.virtual_memory()
     return (machine.available if free else machine.total) // jax.local_device_count()
-
-
-def is_ampere_or_later() -> bool:
-    capability = getattr(jax.local_devices()[0], "compute_capability", "")
-    return bool(re.fullmatch(r"\d+\.\d+", capability)) and float(capability) >= 8
-
-
-def resolve_dtype(dtype: str) -> str:
-    """`auto` is bfloat16 where the hardware multiplies it natively; emulated, it is slower."""
-    if dtype != "auto":
-        return dtype
-    if on_cpu():
-        native = bool(cpu_features() & {"avx512_bf16", "amx_bf16"})
-    else:
-        native = _planning or jax.default_backend() == "tpu" or is_ampere_or_later()
-    return "bfloat16" if native else "float32"

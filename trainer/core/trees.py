@@ -1,14 +1,14 @@
 """Arrays by dotted name, such as `layer_0.attention.query.kernel`."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 from flax import traverse_util
 
-from .contracts import Tree
 from .errors import UserError
+from .protocols import Tree
 
 
 def flatten(tree: Tree) -> dict[str, Any]:
@@ -36,6 +36,11 @@ def matching(knob: str, pattern: str, names: Iterable[str]) -> list[str]:
     if not found:
         raise UserError(f"{knob}: '{pattern}' matches no weight. Some are: {', '.join(names[:6])}.")
     return found
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few, for a message."""
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 def with_float_dtype(layout: Tree, dtype: str | None) -> Tree:

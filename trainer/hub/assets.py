@@ -3,14 +3,14 @@
 import dataclasses
 from collections.abc import Sequence
 
-from ..core.contracts import Assets
 from ..core.errors import UserError
-from ..data import tokenizers
-from ..data.examples import all_text
-from ..data.sources import Source
-from ..data.tokenizers import Tokenizer
-from ..models import families
+from ..core.protocols import Assets
+from ..data.io.sources import Source
+from ..data.text import tokenizers
+from ..data.text.examples import all_text
+from ..data.text.tokenizers import Tokenizer
 from ..models.config import Architecture
+from ..models.families import table as families
 from ..models.families.common import HubConfig
 from . import folder
 from . import tokenizer as hub_tokenizer
@@ -57,7 +57,7 @@ def pretrained_tokenizer(
     )
 
 
-def pretrained_weights(name: str | None, assets: Assets) -> HubWeights:
+def pretrained_weights(name: str | None, assets: Assets, skip: Sequence[str] = ()) -> HubWeights:
     if not name:
         raise UserError(
             "Name a hub model or a folder, as in --fdl.pretrained=openai-community/gpt2."
@@ -71,7 +71,7 @@ def pretrained_weights(name: str | None, assets: Assets) -> HubWeights:
         }
     written = assets.values["hub_config"]
     resolved = assets.remember("resolved_config", lambda: families.resolve(_as_trained(written)))
-    return HubWeights(name, resolved, written, assets.values.get("generation_config", {}))
+    return HubWeights(name, resolved, written, assets.values.get("generation_config", {}), skip)
 
 
 def _as_trained(config: HubConfig) -> HubConfig:
@@ -83,8 +83,9 @@ def _as_trained(config: HubConfig) -> HubConfig:
     return {"num_key_value_heads": config["num_attention_heads"]} | kept
 
 
-def pretrained_architecture(weights: HubWeights) -> Architecture:
-    return families.architecture_of(weights.config)
+def pretrained_architecture(weights: HubWeights, logit_softcap: float | None) -> Architecture:
+    arch = families.architecture_of(weights.config)
+    return dataclasses.replace(arch, logit_softcap=logit_softcap or arch.logit_softcap)
 
 
 def vocabulary_size(tokenizer: Tokenizer | None, asked: int | None) -> int:

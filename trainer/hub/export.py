@@ -8,10 +8,12 @@ import numpy as np
 
 from ..core import console
 from ..core.errors import UserError
-from ..data.chat_template import template_of
-from ..data.tokenizers import HubTokenizer, Tokenizer
-from ..models import families, lora
+from ..data.text.chat_template import template_of
+from ..data.text.tokenizers import HubTokenizer, Tokenizer
+from ..models import lora
 from ..models.config import DecoderConfig
+from ..models.decoder import Decoder
+from ..models.families import table
 from ..models.families.common import Family
 from . import tokenizer as hub_tokenizer
 from .folder import write_json
@@ -19,12 +21,11 @@ from .load import HubWeights
 
 _LEAST_SURVIVING = 0.95
 _SHARD_BYTES = 5 * 10**9
-_REWRITTEN = ("auto_map", "rope_scaling", "layer_types", "transformers_version")
 
 
 def write_model(
     folder: pathlib.Path,
-    config: DecoderConfig,
+    model: Decoder,
     weights: dict[str, Any],
     tokenizer: Tokenizer | None,
     base: HubWeights | None,
@@ -32,9 +33,7 @@ def write_model(
 ) -> None:
     """`base` is the model that was fine-tuned, if any."""
     original = base.written_config if base else {}
-    family = families.family_for(config.architecture, original.get("model_type"))
-    hub_config = {key: value for key, value in original.items() if key not in _REWRITTEN}
-    hub_config |= family.write(config.architecture)
+    config, (family, hub_config) = model.config, table.express(model, original)
     if config.lora_rank and dtype != "float32":
         _check_update_survives(weights, config.lora_scale, dtype)
     weights = lora.merged(weights, config.lora_scale)
@@ -46,7 +45,7 @@ def write_model(
         return np.zeros(weights.get(f"{module}.kernel", weights.get(f"{module}.scale")).shape[0])  # type: ignore[union-attr]
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
-        for tensor in family.tensors(families.architecture_of(families.resolve(hub_config))):
+        for tensor in family.tensors(table.architecture_of(table.resolve(hub_config))):
             joined = np.concatenate([ours(name) for name in tensor.weights])
             parts = joined if tensor.experts else [joined.T if tensor.transposed else joined]
             for name, part in zip(tensor.names, parts, strict=True):
@@ -62,13 +61,15 @@ def write_model(
 
 def write_adapter(
     folder: pathlib.Path,
-    config: DecoderConfig,
+    model: Decoder,
     weights: dict[str, Any],
     tokenizer: Tokenizer | None,
     base: HubWeights,
     dtype: str,
 ) -> None:
-    family = families.family_of(base.config)
+    config, family = model.config, base.family
+    if table.express(model, base.written_config)[0] is not family:
+        raise UserError(f"The model's layers are not those of {base.name}, so no adapter fits it.")
     tensors, ranks = _adapter_tensors(family, config, weights)
     tensors = {name: _narrowed(name, array, dtype) for name, array in tensors.items()}
     rank = config.lora_rank
@@ -83,7 +84,7 @@ def write_adapter(
         "lora_alpha": config.lora_scale * rank,
         "rank_pattern": wider,
         "alpha_pattern": {module: config.lora_scale * size for module, size in wider.items()},
-        "fan_in_fan_out": family is families.GPT2,
+        "fan_in_fan_out": any(t.transposed for t in family.tensors(config.architecture)),
     }
     write_json(folder / "adapter_config.json", adapter_config)
     _write_generation_config(folder, tokenizer, base)

@@ -4,16 +4,18 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress
+from operator import not_
 from typing import Any
 
 import jax
 import numpy as np
 
-from ..core import files
+from ..core import files, trees
 from ..core.errors import UserError
-from ..models import families
-from ..models.families.common import HubConfig, Tensor
+from ..models.families import table
+from ..models.families.common import Family, HubConfig, Tensor
 from . import folder
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
@@ -28,6 +30,15 @@ class HubWeights:
     """As Transformers resolves it."""
     written_config: HubConfig
     generation_config: HubConfig
+    skip: Sequence[str] = ()
+    """Patterns of our weights that are not to be read."""
+
+    @property
+    def family(self) -> Family:
+        return table.get_family(self.config["model_type"])
+
+    def names(self) -> set[str]:
+        return {name for tensor in self._split_tensors()[0] for name in tensor.weights}
 
     def fingerprint(self) -> str:
         paths = [path.resolve() for path in folder.weight_files(self.name)]
@@ -41,25 +52,44 @@ class HubWeights:
             return all(tensor.get_dtype() == "BF16" for tensor in matrices)
 
     def load(self, wanted: Mapping[str, Any]) -> dict[str, jax.Array]:
-        family, shape = families.family_of(self.config), families.architecture_of(self.config)
-        tensors = family.tensors(shape)
+        arch, (tensors, skipped) = table.architecture_of(self.config), self._split_tensors()
+        if unplaced := [
+            name for tensor in tensors for name in tensor.weights if name not in wanted
+        ]:
+            raise UserError(
+                f"{self.name} has weights that the model's layers lack: {trees.some(unplaced)}. "
+                "To do without them, list them in warm_start_skip."
+            )
+        embedding = next(t.name for t in (*tensors, *skipped) if t.weights == ("embedding",))
         with self._tensors() as stored:
-            if shape.tie_embeddings and "lm_head.weight" in stored:  # A file may hold either name.
+            if arch.tie_embeddings and "lm_head.weight" in stored:  # A file may hold either name.
                 head = stored.pop("lm_head.weight")
-                table = stored.setdefault(tensors[0].name, head)
-                if table is not head and not np.array_equal(head[:], table[:]):
+                tied = stored.setdefault(embedding, head)
+                if tied is not head and not np.array_equal(head[:], tied[:]):
                     raise UserError(f"{self.name} ties its embeddings, yet lm_head.weight differs.")
+            for name in (name for tensor in skipped for name in tensor.names):
+                stored.pop(name, None)
             self._check(tensors, stored, wanted)
             with concurrent.futures.ThreadPoolExecutor(4) as pool:
                 loaded = pool.map(lambda tensor: _read(tensor, stored, wanted), tensors)
                 return {name: array for arrays in loaded for name, array in arrays.items()}
+
+    def _split_tensors(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Those to read, and those to skip."""
+        tensors = self.family.tensors(table.architecture_of(self.config))
+        names = [name for tensor in tensors for name in tensor.weights]
+        skipped = {
+            n for pattern in self.skip for n in trees.matching("warm_start_skip", pattern, names)
+        }
+        is_read = [skipped.isdisjoint(tensor.weights) for tensor in tensors]
+        return list(compress(tensors, is_read)), list(compress(tensors, map(not_, is_read)))
 
     @contextlib.contextmanager
     def _tensors(self) -> Iterator[dict[str, Any]]:
         """Each tensor by its full name, still unread."""
         import safetensors
 
-        family, stored = families.family_of(self.config), {}
+        family, stored = self.family, {}
         with contextlib.ExitStack() as stack:
             for path in folder.weight_files(self.name):
                 try:
@@ -88,7 +118,7 @@ class HubWeights:
                 if found.get_shape() != shape or found.get_dtype() not in _FLOATS:
                     raise UserError(
                         f"{self.name}: {name} is {found.get_dtype()}{found.get_shape()}, "
-                        f"but config.json calls for floats of shape {shape}."
+                        f"but the model calls for floats of shape {shape}."
                     )
 
 

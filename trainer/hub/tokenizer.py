@@ -11,7 +11,7 @@ from typing import Any
 
 from ..core import console, imports
 from ..core.errors import UserError
-from ..data.tokenizers import HubTokenizer, Spec, Tokenizer, from_spec
+from ..data.text.tokenizers import HubTokenizer, Spec, Tokenizer, from_spec
 from . import folder
 
 _USUAL_ENDINGS = (

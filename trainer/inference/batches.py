@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core import hardware
-from ..layers.paged_attention import Placement
+from ..core.arithmetic import cdiv
+from ..kernels import target
+from ..kernels.paged_attention import Placement
 
 
 class Span(NamedTuple):
@@ -28,8 +29,11 @@ class Span(NamedTuple):
 
 
 class Batcher:
+    """Pads spans to the few batch sizes that are compiled."""
+
     def __init__(self, context: int, page_size: int, most_generated: int) -> None:
-        on_cpu = hardware.on_cpu()
+        self._on_cpu = on_cpu = target.current().is_cpu
+        self._page_size = page_size
         self.chunk = 16 if on_cpu else 128
         """Tokens in each row of a prefill."""
         self.prefill_sizes = (1, 2, 4, 8, 16, 32) if on_cpu else (1, 4, 16)
@@ -38,7 +42,7 @@ class Batcher:
         sizes += [2**power for power in range(7, 17)]
         self.generate_sizes = [*(size for size in sizes if size < most_generated), most_generated]
         self._pages_in_block = max(1, min(64 if on_cpu else 512, context) // page_size)
-        self._blocks = -(-context // (self._pages_in_block * page_size))
+        self._blocks = cdiv(context, self._pages_in_block * page_size)
 
     def prefills(
         self, spans: Sequence[Span]
@@ -67,13 +71,15 @@ class Batcher:
     def arrays(self, spans: Sequence[Span], size: int, length: int) -> tuple[np.ndarray, Placement]:
         starts, lengths = padded([(span.start, len(span.tokens)) for span in spans], size, 2).T
         table = padded([span.pages for span in spans], size, self._blocks * self._pages_in_block)
-        placement = Placement(starts, lengths, table.reshape(size, self._blocks, -1))
+        placement = Placement(
+            starts, lengths, table.reshape(size, self._blocks, -1), self._page_size
+        )
         return padded([span.tokens for span in spans], size, length), placement
 
     def _prefill_size(self, rows: int) -> int:
         """On the CPU a padding row costs as much as a real one, so a second call may be cheaper."""
         sizes = self.prefill_sizes
-        if hardware.on_cpu():
+        if self._on_cpu:
             return max(size for size in sizes if size <= rows + (rows > 1))
         return next((size for size in sizes if size >= rows), sizes[-1])
 

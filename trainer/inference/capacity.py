@@ -2,9 +2,11 @@
 
 from jax.sharding import Mesh
 
-from ..backends import processes
 from ..core import hardware
+from ..core.arithmetic import cdiv
 from ..core.errors import UserError
+from ..distributed import processes
+from ..kernels.target import Target
 from .settings import EngineSettings
 
 _FIRST_CPU_POOL_BYTES = 2**29
@@ -17,11 +19,12 @@ def pool_pages(
 ) -> tuple[int, int]:
     """At first, and at most. On the CPU, clearing gigabytes takes seconds, so a pool either grows
     as it is used or, if `fixed`, is modest."""
-    in_a_context = -(-context // settings.page_size)
+    on_cpu = Target.of(mesh.devices.flat[0]).is_cpu
+    in_a_context = cdiv(context, settings.page_size)
     most = _limit(settings.num_pages, settings.decode_slots * in_a_context, page_bytes, mesh)
-    if hardware.on_cpu() and not fixed:
-        return min(most, -(-_FIRST_CPU_POOL_BYTES // page_bytes)), most
-    if hardware.on_cpu() and not settings.num_pages:
+    if on_cpu and not fixed:
+        return min(most, cdiv(_FIRST_CPU_POOL_BYTES, page_bytes)), most
+    if on_cpu and not settings.num_pages:
         most = min(most, max(_FIXED_CPU_POOL_BYTES // page_bytes, in_a_context))
     return most, most
 

@@ -1,6 +1,5 @@
 """The device side of decoding: fixed-shape, donated state, and no notion of text or requests."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,14 +8,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ..core.contracts import Tree
+from ..core.arithmetic import cdiv
 from ..core.errors import UserError
-from ..layers.quantized import scale_for
-from ..models.costs import cache_bytes_per_token
-from ..models.decoder import Decoder, Soft
+from ..core.protocols import TakesImages, Tree
+from ..kernels.quantized import scale_for
+from ..layers.stack import map_stores, stores_of
+from ..models.decoder import Decoder, InputEmbeddings, SplitParams
 from .batches import Batcher, Span, padded
 from .capacity import pool_pages
-from .programs import Pool, outer_params, programs_for
+from .runner import Pool, runner_for
 from .sampling import Sampled, Slot, make_slot
 from .settings import EngineSettings, Sampling
 
@@ -26,6 +26,8 @@ _IDLE = Sampling()
 
 
 class DecodeState(NamedTuple):
+    """The pages of every block, and the sampling state of every slot."""
+
     pools: list[Pool]
     slots: Slot
 
@@ -51,27 +53,24 @@ class Engine:
         """Ids from `real_vocab_size` on are padding, and are never sampled. A pool that grows
         needs new programs each time, so a server asks for a `fixed_pool`."""
         self.settings = settings = settings or EngineSettings()
-        config, self._shape = model.config, model.config.architecture
+        config, self._arch = model.config, model.config.architecture
         self.num_slots, self.page_size = settings.decode_slots, settings.page_size
-        self.context = settings.decode_context or self._shape.context
-        if self.context > self._shape.context and not self._shape.rope:
-            raise UserError(
-                f"decode_context ({self.context}) exceeds "
-                f"the model's {self._shape.context} positions."
+        self.context = settings.decode_context or self._arch.context
+        self.vocab_size = real_vocab_size or self._arch.vocab_size
+        self.image_tokens = model.image_tokens if isinstance(model, TakesImages) else 0
+        self.image_shape = model.image_shape if isinstance(model, TakesImages) else None
+        weight_dtype = _or_the_models(settings.weight_dtype, model)
+        merges = config.dtype == weight_dtype == "float32"
+        self._runner = runner_for(model.for_decoding(self.context, merges), mesh)
+        self.params = model.split_params(params)
+        if weight_dtype != "float32" or (merges and config.lora_rank):
+            # Block by block, equal ones share one compiled program.
+            convert = runner_for(model, mesh).convert
+            blocks = zip(self.params.blocks, config.blocks, strict=True)
+            self.params = SplitParams(
+                convert(self.params.outer, weight_dtype, None),
+                [convert(own, weight_dtype, block) for own, block in blocks],
             )
-        self.vocab_size = real_vocab_size or self._shape.vocab_size
-        self.image_tokens = getattr(model, "image_tokens", 0)
-        self.image_shape = model.encoder.image_shape if self.image_tokens else None
-        self._mesh = mesh
-        architecture = dataclasses.replace(
-            self._shape, context=max(self.context, self._shape.context)
-        )
-        # Merged into narrower weights, most of an adapter's update would be rounded away.
-        self._merges = {config.dtype, _or_the_models(settings.weight_dtype, model)} == {"float32"}
-        rank = 0 if self._merges else config.lora_rank
-        plain = dataclasses.replace(config, architecture=architecture, lora_rank=rank, remat="none")
-        self._programs = programs_for(model.clone(config=plain), mesh)
-        self.params = self._convert(model, params)
         most_generated = self.num_slots * (1 + settings.speculative_tokens)
         self._batcher = Batcher(self.context, self.page_size, most_generated)
         self.prefill_row = self._batcher.chunk
@@ -79,7 +78,7 @@ class Engine:
         """How many prompt tokens may come between two decoding steps."""
 
         self._kv_dtype = _or_the_models(settings.kv_cache_dtype, model)
-        self._scales: list[Any] = [(None, None)] * self._shape.num_layers
+        self._scales = map_stores(lambda store: None, self._runner.cache_spec)
         if self._kv_dtype == "int8_static":
             self._scales = self._calibrate(calibration_tokens)
         self.first_pages, self.num_pages = pool_pages(
@@ -88,10 +87,10 @@ class Engine:
 
     @property
     def page_bytes(self) -> int:
-        return self.page_size * cache_bytes_per_token(self._shape, self._kv_dtype)
+        return self.page_size * token_bytes(self._runner.cache_spec, self._kv_dtype)
 
     def init_decode_state(self) -> DecodeState:
-        slots = self._programs.new_slots(self._slot(_IDLE, (0, 0), (), 0), self.num_slots)
+        slots = self._runner.new_slots(self._slot(_IDLE, (0, 0), (), 0), self.num_slots)
         return DecodeState(self._new_pools(self.first_pages, self._kv_dtype), slots)
 
     def prefill(
@@ -99,9 +98,9 @@ class Engine:
     ) -> tuple[DecodeState, list[list[Sampled]]]:
         """Fills the spans' pages, in order, so a span may read pages that an earlier one fills.
         Returns each of a span's `targets` as if it had been sampled."""
-        outer = outer_params(self.params)
+        outer = self.params.outer
         images = {
-            index: np.asarray(self._programs.embed_images(outer, span.image[None]))[0]
+            index: np.asarray(self._runner.embed_images(outer, span.image[None]))[0]
             for index, span in enumerate(spans)
             if span.image is not None and span.start < self.image_tokens
         }
@@ -109,13 +108,15 @@ class Engine:
         scored: list[list[Sampled]] = [[] for _ in spans]
         chunk = self._batcher.chunk
         for size, owners, rows in self._batcher.prefills(spans):
-            soft = self._soft(list(map(images.get, owners)), rows, size) if images else None
+            embeddings = (
+                self._embeddings(list(map(images.get, owners)), rows, size) if images else None
+            )
             inputs = self._batcher.arrays(rows, size, chunk)
-            x, pools = self._programs.forward(self.params, pools, *inputs, soft)
+            x, pools = self._runner.forward(self.params, pools, *inputs, embeddings)
             if any(row.targets for row in rows):
                 targets = padded([row.targets or () for row in rows], size, chunk)
                 with_top = np.bool(any(row.top_count for row in rows))
-                found = jax.device_get(self._programs.score(outer, x, targets, with_top))
+                found = jax.device_get(self._runner.score(outer, x, targets, with_top))
                 for index, (owner, row) in enumerate(zip(owners, rows, strict=True)):
                     own = [array[index, : len(row.targets or ())] for array in found]
                     own[2:] = [array[:, : row.top_count] for array in own[2:]]
@@ -133,20 +134,20 @@ class Engine:
     ) -> DecodeState:
         """`key` is two 32-bit numbers; `tokens`, the prompt and whatever was already generated."""
         row = self._slot(sampling, key, tokens, prompt_length)
-        return state._replace(slots=self._programs.insert(state.slots, np.int32(slot), row))
+        return state._replace(slots=self._runner.insert(state.slots, np.int32(slot), row))
 
     def generate(self, state: DecodeState, spans: Sequence[Span]) -> tuple[DecodeState, Sampled]:
         """Samples the token after each span of one token. A slot may have several spans: its last
-        token, and guesses at those that follow. Rows past `len(spans)` mean nothing."""
+        token, and draft tokens for those that follow. Rows past `len(spans)` mean nothing."""
         inputs = self._batcher.arrays(spans, self._batcher.generate_size(len(spans)), 1)
         pools = self._with_room(state.pools, spans)
-        x, pools = self._programs.forward(self.params, pools, *inputs, None)
+        x, pools = self._runner.forward(self.params, pools, *inputs, None)
         size = self._batcher.sample_size(len(spans))
         rows = [(span.tokens[0], span.slot, span.start) for span in spans]
         rows += [(0, self.num_slots, 0)] * (size - len(rows))
         last_tokens, slot_of_row, positions = np.array(rows, np.int32).T
-        logits = self._programs.logits(outer_params(self.params), x, positions)
-        slots, sampled = self._programs.sample(
+        logits = self._runner.logits(self.params.outer, x, positions)
+        slots, sampled = self._runner.sample(
             state.slots, logits, last_tokens, slot_of_row, positions, self._masks(spans, size)
         )
         return DecodeState(pools, slots), sampled
@@ -165,7 +166,7 @@ class Engine:
         size = 4 ** math.ceil(math.log(len(pairs), 4))
         idle = [(0, self.num_pages)] * (size - len(pairs))
         sources, targets = np.array([*pairs, *idle], np.int32).T
-        pools = [self._programs.copy_pages(pool, sources, targets) for pool in pools]
+        pools = [self._runner.copy_pages(pool, sources, targets) for pool in pools]
         return state._replace(pools=pools)
 
     def warm_up(self, state: DecodeState) -> DecodeState:
@@ -183,50 +184,46 @@ class Engine:
     def _masks(self, spans: Sequence[Span], rows: int) -> np.ndarray | None:
         if all(span.allowed is None for span in spans):
             return None
-        masks = np.full((rows, -(-self._shape.vocab_size // 8)), 255, np.uint8)
+        masks = np.full((rows, cdiv(self._arch.vocab_size, 8)), 255, np.uint8)
         for mask, span in zip(masks, spans, strict=False):
             if span.allowed is not None:
                 mask[: len(span.allowed)] = span.allowed[: len(mask)]
         return masks
 
-    def _convert(self, model: Decoder, params: Tree) -> Tree:
-        dtype = _or_the_models(self.settings.weight_dtype, model)
-        if dtype == "float32" and not (self._merges and model.config.lora_rank):
-            return params
-        # Block by block, they share one compiled program.
-        convert = programs_for(model, self._mesh).convert
-        blocks = {
-            name: convert(part, dtype) for name, part in params.items() if name.startswith("layer_")
-        }
-        return blocks | convert(outer_params(params), dtype)
-
     def _slot(
         self, sampling: Sampling, key: Sequence[int], tokens: Sequence[int], prompt_length: int
     ) -> Slot:
-        sizes = self.context, self._shape.vocab_size, self.vocab_size
+        sizes = self.context, self._arch.vocab_size, self.vocab_size
         return make_slot(sampling, key, tokens, prompt_length, *sizes)
 
-    def _soft(self, images: Sequence[np.ndarray | None], spans: Sequence[Span], size: int) -> Soft:
-        vectors = np.zeros((size, self._batcher.chunk, self._shape.model_dim), np.float32)
+    def _embeddings(
+        self, images: Sequence[np.ndarray | None], spans: Sequence[Span], size: int
+    ) -> InputEmbeddings:
+        vectors = np.zeros((size, self._batcher.chunk, self._arch.model_dim), np.float32)
         present = np.zeros(vectors.shape[:2], bool)
         for row, (image, span) in enumerate(zip(images, spans, strict=True)):
             if image is not None:
                 part = image[span.start : span.start + self._batcher.chunk]
                 vectors[row, : len(part)], present[row, : len(part)] = part, True
-        return Soft(vectors, present)
+        return InputEmbeddings(vectors, present)
 
     def _new_pools(self, pages: int, dtype: str) -> list[Pool]:
-        shape = (self._shape.num_kv_heads, pages, self.page_size, self._shape.head_dim)
-        return [self._programs.new_pool(shape, dtype, scales) for scales in self._scales]
+        def new(spec: Any, scales: Any) -> Any:
+            shape = (spec.data.shape[0], pages, self.page_size, spec.size)
+            return self._runner.new_store(shape, dtype, scales)
+
+        return map_stores(new, self._runner.cache_spec, self._scales)
 
     def _with_room(self, pools: list[Pool], spans: Sequence[Span]) -> list[Pool]:
-        size = held = pools[0][0].data.shape[1]
+        size = held = min(
+            (s.num_pages for s in stores_of(next(filter(None, pools), {}))), default=self.num_pages
+        )
         needed = max((max(span.pages, default=0) for span in spans), default=0) + 1
         while size < needed:
             size *= 4
         if size > held:
             for index, pool in enumerate(pools):  # In place, to free each old layer in turn.
-                pools[index] = self._programs.grow(pool, min(size, self.num_pages))
+                pools[index] = self._runner.grow(pool, min(size, self.num_pages))
         return pools
 
     def _calibrate(self, tokens: Sequence[int]) -> list[Any]:
@@ -234,7 +231,7 @@ class Engine:
         if not len(tokens):
             raise UserError("kv_cache_dtype=int8_static needs calibration_files with some text.")
         window = min(_CALIBRATION_WINDOW, self.context)
-        each, starts = -(-window // self.page_size), range(0, len(tokens), window)
+        each, starts = cdiv(window, self.page_size), range(0, len(tokens), window)
         spans = [
             Span(tokens[at : at + window], 0, range(n * each, (n + 1) * each))
             for n, at in enumerate(starts)
@@ -245,7 +242,12 @@ class Engine:
         largest = jax.jit(
             lambda x: scale_for(abs(x).max((1, 2), keepdims=True) * _CALIBRATION_HEADROOM)
         )
-        return [tuple(largest(store.data) for store in pool) for pool in state.pools]
+        return map_stores(lambda store: largest(store.data), state.pools)
+
+
+def token_bytes(cache_spec: Tree, dtype: str) -> int:
+    """What the cache takes for one token."""
+    return max(1, sum(store.token_bytes(dtype) for store in stores_of(cache_spec)))
 
 
 def _or_the_models(dtype: str, model: Decoder) -> str:

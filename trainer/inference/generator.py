@@ -1,20 +1,20 @@
 """Text in, text out: streams rows through the engines and yields their results in order."""
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from ..core import values
-from ..core.contracts import Record
+from ..config import values
 from ..core.errors import UserError
-from ..data.chat_template import template_of
-from ..data.conversation import Conversation
-from ..data.fields import Cell, text_field
-from ..data.images import read_image
-from ..data.prompts import is_chat
-from ..data.tokenizers import Tokenizer
+from ..core.protocols import Record
+from ..data.io.fields import Cell, text_field
+from ..data.text.chat_template import template_of
+from ..data.text.conversation import Conversation
+from ..data.text.prompts import identity_of, is_chat
+from ..data.text.tokenizers import Tokenizer
+from ..data.vision.images import read_image
 from .engine import Engine
-from .guides import guide_for
+from .grammar import grammar_for
 from .requests import Answer, BeamSearch, OnPiece, Request, Samples, refusal
 from .scheduler import ContextExceeded, Scheduler
 from .settings import Sampling
@@ -28,8 +28,15 @@ class TextGenerator:
     """Each engine has its own copy of the weights and takes requests as it has room."""
 
     def __init__(
-        self, engines: Sequence[Engine], tokenizer: Tokenizer, sampling: Sampling, seed: int
+        self,
+        engines: Sequence[Engine],
+        tokenizer: Tokenizer,
+        sampling: Sampling,
+        seed: int,
+        process: Callable[[Record], Record] | None = None,
     ) -> None:
+        """`process` changes each finished sample's record."""
+        self.process = process
         self.schedulers = [Scheduler(engine) for engine in engines]
         self.tokenizer, self._sampling, self._seed = tokenizer, sampling, seed
         self.date: str | None = None
@@ -96,10 +103,17 @@ class TextGenerator:
         prompt = [0] * scheduler.engine.image_tokens + prompt if prompt else prompt
         scheduler.check(len(prompt), sampling.max_new_tokens)
         schema = sampling.json_schema
-        guide = None if schema is None else guide_for(schema, self.tokenizer)
-        return Request(
-            prompt, sampling, seed, is_text, image, guide, template.lead if template else ""
-        )
+        grammar = None if schema is None else grammar_for(schema, self.tokenizer)
+        lead, process = template.lead if template else "", self.process
+
+        def finish(record: Record) -> Record:
+            return process(identity_of(number, row) | record) if process else record
+
+        return Request(prompt, sampling, seed, is_text, image, grammar, lead, finish)
+
+    def require_streams(self) -> None:
+        if self.process:
+            raise UserError("This model cannot stream: its process_decode_out needs whole outputs.")
 
     def restart(self) -> None:
         """After a failed step, which has consumed the state. Every request is forgotten."""

@@ -14,9 +14,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..backends import sharding
 from ..core import authors
+from ..core.arithmetic import round_up
 from ..core.axes import BATCH_AXES, logical_axes
-from ..core.contracts import Batch, Tree
 from ..core.errors import unknown
+from ..core.protocols import Batch, Tree
 
 
 def drop_all(path: str) -> bool:
@@ -25,6 +26,8 @@ def drop_all(path: str) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Output:
+    """What a call of a method runner gives."""
+
     output_batch: Tree
     input_batch: Tree
     """As the method saw it: global, cast, and without padding. Strings are as they were given."""
@@ -44,7 +47,7 @@ class Method:
     def __post_init__(self) -> None:
         authors.require_method(self.model, self.name)
 
-    def __call__(self, params: Tree, key: jax.Array, batch: Batch) -> tuple[Tree, Tree, Tree]:
+    def __call__(self, variables: Tree, key: jax.Array, batch: Batch) -> tuple[Tree, Tree, Tree]:
         """The outputs, the summaries, and the intermediates whose own path is not dropped."""
 
         def call(model: nn.Module) -> Tree:
@@ -53,7 +56,7 @@ class Method:
 
         captures = self.drops is not drop_all
         outputs, sown = self.model.apply(
-            {"params": params},
+            variables,
             method=call,
             rngs={"sample": key},
             mutable=["summaries", *["intermediates"] * captures],
@@ -80,14 +83,14 @@ class MethodRunner:
     def __init__(
         self,
         method: Method,
-        params: Tree,
+        variables: Tree,
         key: jax.Array,
         mesh: Mesh,
         partitions: tuple[Tree, Tree],
         dtype: str | None,
     ) -> None:
         """`partitions` are those of the inputs and the outputs."""
-        self._method, self._params, self._mesh, self._dtype = method, params, mesh, dtype
+        self._method, self._variables, self._mesh, self._dtype = method, variables, mesh, dtype
         is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
         self._key, self._calls = np.asarray(jax.random.key_data(key) if is_typed else key), 0
         self._inputs, self._outputs = (_as_specs(partition, mesh) for partition in partitions)
@@ -102,7 +105,7 @@ class MethodRunner:
             for leaf, spec in zip(leaves, specs, strict=True)
         ]
         self._calls += 1
-        outputs, seen, *sown = self._compiled(tree, self._params, self._key, self._calls, placed)
+        outputs, seen, *sown = self._compiled(tree, self._variables, self._key, self._calls, placed)
         seen = [leaf if array is None else array for leaf, array in zip(leaves, seen, strict=True)]
         return Output(outputs, jax.tree.unflatten(tree, seen), *sown)
 
@@ -116,7 +119,7 @@ class MethodRunner:
         if shards > 1 and processes > 1:
             array = sharding.replicate_to_local_data(array)
         rows = len(array) if array.ndim else 0
-        padded = sharding.pad_rows(array, -(-rows // shards) * shards) if rows else array
+        padded = sharding.pad_rows(array, round_up(rows, shards)) if rows else array
         placed: dict[str, Any] = {
             "rows": jax.make_array_from_callback(padded.shape, placement, padded.__getitem__)
         }
@@ -124,11 +127,11 @@ class MethodRunner:
             placed[sharding.DISPATCH_KEY] = np.eye(len(padded), rows, dtype=bool)
         return placed
 
-    def _run(self, tree: Any, params: Tree, key: Any, call: Any, placed: list[Any]) -> Any:
+    def _run(self, tree: Any, variables: Tree, key: Any, call: Any, placed: list[Any]) -> Any:
         logical = sharding.dispatch_input_batch(placed, batch_axis_names=())
         seen = [leaf and cast_floats(leaf["rows"], self._dtype) for leaf in logical]
         key = jax.random.fold_in(jax.random.wrap_key_data(key), call)
-        outputs, *sown = self._method(params, key, jax.tree.unflatten(tree, seen))
+        outputs, *sown = self._method(variables, key, jax.tree.unflatten(tree, seen))
         specs = sharding.complete_partition_spec_tree(jax.tree.structure(outputs), self._outputs)
         outputs = jax.tree.map(self._constrain, outputs, specs)
         return outputs, seen, *jax.tree.map(lambda x: self._constrain(x, None), sown)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.contracts import Record
-from ..data.tokenizers import Tokenizer
-from .guides import Guide
+from ..core.protocols import Record
+from ..data.text.tokenizers import Tokenizer
+from .grammar import Grammar
 from .scheduler import Generation, Scheduler
 from .settings import MAX_TOP_LOGPROBS, Sampling
 from .text_stream import TextStream
@@ -18,14 +18,18 @@ from .text_stream import TextStream
 
 @dataclasses.dataclass(frozen=True)
 class Request:
+    """A prompt that is tokenized and checked, with its settings."""
+
     prompt: list[int]
     sampling: Sampling
     seed: tuple[int, ...]
     prompt_is_text: bool = True
     image: Any = None
-    guide: Guide | None = None
+    grammar: Grammar | None = None
     lead: str = ""
     """White space that a chat template puts before an answer, and that is no part of it."""
+    finish: Callable[[Record], Record] = lambda record: record
+    """Has the last word on each sample's record."""
     caller: Any = None
 
 
@@ -70,10 +74,13 @@ class Answer(abc.ABC):
     def _marked(self, record: Record) -> Record:
         is_short = len(record["tokens"]) < self.request.sampling.max_new_tokens
         is_full = is_short and record["finish_reason"] == "length"
-        return record | ({"context_full": True} if is_full else {})
+        record = record | ({"context_full": True} if is_full else {})
+        return record if "error" in record else self.request.finish(record)
 
 
 class Samples(Answer):
+    """Draws each sample as a sequence of its own."""
+
     def __init__(
         self, request: Request, scheduler: Scheduler, tokenizer: Tokenizer, on_piece: OnPiece
     ) -> None:
@@ -91,7 +98,7 @@ class Samples(Answer):
                 key,
                 self,
                 request.image,
-                request.guide.copy() if request.guide else None,
+                request.grammar.copy() if request.grammar else None,
                 request.caller,
             )
             scheduler.submit(generation)
@@ -120,8 +127,8 @@ class Samples(Answer):
 
     def _part(self, generation: Generation, first: int, rest: str, reason: str | None) -> Record:
         """The record of the tokens from `first` on."""
-        if generation.guide and generation.guide.error:
-            return refusal(generation.guide.error)
+        if generation.grammar and generation.grammar.error:
+            return refusal(generation.grammar.error)
         pieces, start = self._texts[generation][1], generation.prompt_length
         tokens = generation.tokens[start + first : start + len(pieces)]
         part = slice(first, len(pieces))

@@ -7,26 +7,56 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core import hardware
+from ..core.arithmetic import cdiv
+from ..kernels import target
 from .settings import MAX_TOP_LOGPROBS, Sampling
 
 _ALLOWED, _BANNED, _ENDING = 0, 1, 2
 _BLOCK = 256
 
 
+class Rates(NamedTuple):
+    """A request's settings that are real numbers."""
+
+    temperature: Any
+    top_p: Any
+    min_p: Any
+    repetition_penalty: Any
+    frequency_penalty: Any
+    presence_penalty: Any
+
+
+class Counts(NamedTuple):
+    """A request's settings that are whole numbers."""
+
+    top_k: Any
+    prompt_length: Any
+    least_length: Any
+    top_logprobs: Any
+
+
 class Slot(NamedTuple):
     """What sampling knows of one request; in the decode state, of all slots, along a first axis."""
 
     key: Any
-    numbers: Any
-    """Temperature, top-p, min-p, and the repetition, frequency and presence penalties."""
-    counts: Any
-    """Top-k, the prompt's length, the least total length, and how many top tokens to report."""
+    packed_rates: Any
+    packed_counts: Any
+    """Each is one array, since every further one would make a call to the device slower."""
     token_rules: Any
     history: Any
 
+    @property
+    def rates(self) -> Rates:
+        return Rates(*jnp.unstack(self.packed_rates, axis=-1))
+
+    @property
+    def counts(self) -> Counts:
+        return Counts(*jnp.unstack(self.packed_counts, axis=-1))
+
 
 class Sampled(NamedTuple):
+    """The token chosen for each row, and the likeliest ones in its place."""
+
     tokens: Any
     logprobs: Any
     """Under the model itself, before any penalty, temperature or cut-off."""
@@ -50,17 +80,10 @@ def make_slot(
     history[: len(tokens)] = tokens
     penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
     least_length = min(prompt_length + sampling.min_new_tokens, context)
-    return Slot(
-        np.array(key, np.uint32),
-        np.array(
-            [sampling.temperature, sampling.top_p or 1, sampling.min_p, *penalties], np.float32
-        ),
-        np.array(
-            [sampling.top_k or 0, prompt_length, least_length, sampling.top_logprobs], np.int32
-        ),
-        rules,
-        history,
-    )
+    rates = Rates(sampling.temperature, sampling.top_p or 1, sampling.min_p, *penalties)
+    counts = Counts(sampling.top_k or 0, prompt_length, least_length, sampling.top_logprobs)
+    packed = np.array(rates, np.float32), np.array(counts, np.int32)
+    return Slot(np.array(key, np.uint32), *packed, rules, history)
 
 
 def sample(
@@ -68,14 +91,15 @@ def sample(
 ) -> Sampled:
     """Chooses the token after `positions` for each row of `logits`. Rows of padding come last,
     and name a slot beyond the last. `masks` has a bit for each token that a row may take."""
-    numbers, counts = slots.numbers[slot_of_row], slots.counts[slot_of_row]
-    random = numbers[:, 0] > 0
+    rates, counts = jax.tree.map(lambda x: x[slot_of_row], (slots.rates, slots.counts))
+    random = rates.temperature > 0
+    subtracts = (rates.frequency_penalty != 0) | (rates.presence_penalty != 0)
     needs = _Needs(
-        penalties=(numbers[:, 3:] != jnp.array([1, 0, 0])).any(1),
+        penalties=(rates.repetition_penalty != 1) | subtracts,
         randomness=random,
-        top_k=random & (counts[:, 0] > 0),
-        top_p=random & (numbers[:, 1] < 1),
-        top_logprobs=counts[:, 3] > 0,
+        top_k=random & (counts.top_k > 0),
+        top_p=random & (rates.top_p < 1),
+        top_logprobs=counts.top_logprobs > 0,
     )
 
     def one_row(
@@ -87,7 +111,7 @@ def sample(
             slot = slot._replace(token_rules=jnp.where(is_open, slot.token_rules, _BANNED))
         return _sample_row(needs, logits, slot, position)
 
-    if hardware.on_cpu():  # A row fits in the cache, and pays only for its own settings.
+    if target.current().is_cpu:  # A row fits in the cache, and pays only for its own settings.
         rows = needs, logits, slot_of_row, positions, masks
 
         def add_row(index: jax.Array, sampled: Sampled) -> Sampled:
@@ -112,7 +136,7 @@ class _Needs(NamedTuple):
 
 
 def _sample_row(needs: _Needs, logits: jax.Array, slot: Slot, position: jax.Array) -> Sampled:
-    too_short = position + 1 < slot.counts[2]
+    too_short = position + 1 < slot.counts.least_length
     barred = (slot.token_rules == _BANNED) | ((slot.token_rules == _ENDING) & too_short)
     allowed = jnp.where(barred, -jnp.inf, logits)
     scores = jax.lax.cond(needs.penalties, _penalize, lambda x, *_: x, allowed, slot, position)
@@ -120,7 +144,7 @@ def _sample_row(needs: _Needs, logits: jax.Array, slot: Slot, position: jax.Arra
     token = jax.lax.cond(
         needs.randomness, lambda: _draw(needs, scores, slot, position), lambda: likeliest
     )
-    token = jnp.where(slot.numbers[0] > 0, token, likeliest)
+    token = jnp.where(slot.rates.temperature > 0, token, likeliest)
 
     count = _top_count(logits)
     top_logits, top_tokens = jax.lax.cond(
@@ -152,11 +176,18 @@ def _top_count(logits: jax.Array) -> int:
 
 def _penalize(scores: jax.Array, slot: Slot, position: jax.Array) -> jax.Array:
     """Repetition counts the prompt too; frequency and presence, only what was generated."""
-    repetition, frequency, presence = slot.numbers[3:]
+    rates = slot.rates
+    repetition, frequency, presence = (
+        rates.repetition_penalty,
+        rates.frequency_penalty,
+        rates.presence_penalty,
+    )
     index = jnp.arange(len(slot.history))
     so_far = index <= position
     seen = jnp.zeros(len(scores)).at[slot.history].add(so_far) > 0
-    generated = jnp.zeros(len(scores)).at[slot.history].add(so_far & (index >= slot.counts[1]))
+    generated = (
+        jnp.zeros(len(scores)).at[slot.history].add(so_far & (index >= slot.counts.prompt_length))
+    )
     scores = jnp.where(
         seen, jnp.where(scores > 0, scores / repetition, scores * repetition), scores
     )
@@ -166,23 +197,24 @@ def _penalize(scores: jax.Array, slot: Slot, position: jax.Array) -> jax.Array:
 def _draw(needs: _Needs, scores: jax.Array, slot: Slot, position: jax.Array) -> jax.Array:
     """Temperature, then top-k, top-p and min-p. The noise depends only on the request's key and on
     how many tokens it has generated."""
-    temperature, top_p, min_p = slot.numbers[:3]
-    top_k = slot.counts[0]
-    odds = jnp.exp((scores - scores.max()) / jnp.maximum(temperature, 1e-20))
+    rates = slot.rates
+    temperature, top_p, min_p = rates.temperature, rates.top_p, rates.min_p
+    top_k = slot.counts.top_k
+    probs = jnp.exp((scores - scores.max()) / jnp.maximum(temperature, 1e-20))
 
-    def cut_to_k(odds: jax.Array) -> jax.Array:
-        return jnp.where(top_k > 0, _keep_top(odds, jnp.ones_like(odds), top_k), odds)
+    def cut_to_k(probs: jax.Array) -> jax.Array:
+        return jnp.where(top_k > 0, _keep_top(probs, jnp.ones_like(probs), top_k), probs)
 
-    def cut_to_p(odds: jax.Array) -> jax.Array:
-        return jnp.where(top_p < 1, _keep_top(odds, odds, top_p * odds.sum()), odds)
+    def cut_to_p(probs: jax.Array) -> jax.Array:
+        return jnp.where(top_p < 1, _keep_top(probs, probs, top_p * probs.sum()), probs)
 
-    odds = jax.lax.cond(needs.top_k, cut_to_k, lambda odds: odds, odds)
-    odds = jax.lax.cond(needs.top_p, cut_to_p, lambda odds: odds, odds)
-    kept = jnp.where(odds >= min_p, jnp.log(odds), -jnp.inf)
+    probs = jax.lax.cond(needs.top_k, cut_to_k, lambda probs: probs, probs)
+    probs = jax.lax.cond(needs.top_p, cut_to_p, lambda probs: probs, probs)
+    kept = jnp.where(probs >= min_p, jnp.log(probs), -jnp.inf)
     key = jax.random.wrap_key_data(slot.key, impl="threefry2x32")
     noise = jax.random.gumbel(
-        jax.random.fold_in(key, position + 1 - slot.counts[1]),
-        (_BLOCK + -(-len(scores) // _BLOCK),),
+        jax.random.fold_in(key, position + 1 - slot.counts.prompt_length),
+        (_BLOCK + cdiv(len(scores), _BLOCK),),
     )
     return _choose(kept, jax.nn.logsumexp, noise[_BLOCK:], noise[:_BLOCK])
 
@@ -197,16 +229,16 @@ def _choose(scores: jax.Array, summarize: Any, block_noise: Any, token_noise: An
     return block * _BLOCK + jnp.argmax(blocks[block] + token_noise)
 
 
-def _keep_top(odds: jax.Array, amounts: jax.Array, needed: jax.Array) -> jax.Array:
-    """Keeps the fewest largest `odds`, with their ties, whose `amounts` add up to `needed`.
+def _keep_top(probs: jax.Array, amounts: jax.Array, needed: jax.Array) -> jax.Array:
+    """Keeps the fewest largest `probs`, with their ties, whose `amounts` add up to `needed`.
 
     Floats from 0 to 1 order as their bits do, so the threshold is found bit by bit, with no sort.
     """
-    bits = jax.lax.bitcast_convert_type(odds, jnp.int32)
+    bits = jax.lax.bitcast_convert_type(probs, jnp.int32)
 
     def try_bit(index: jax.Array, threshold: jax.Array) -> jax.Array:
         higher = threshold | (1 << (29 - index))
         amount = jnp.where(bits >= higher, amounts, 0).sum()
         return jnp.where((amount >= needed) & (amount > 0), higher, threshold)
 
-    return jnp.where(bits >= jax.lax.fori_loop(0, 30, try_bit, 0), odds, 0)
+    return jnp.where(bits >= jax.lax.fori_loop(0, 30, try_bit, 0), probs, 0)

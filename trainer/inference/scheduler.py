@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from ..core.arithmetic import cdiv, round_up
 from ..core.errors import UserError
 from .batches import Span
 from .engine import Engine
-from .guides import Guide
+from .grammar import Grammar
 from .pages import PagePool, page_keys
 from .settings import Sampling
 
@@ -30,7 +31,7 @@ class Generation:
     key: Sequence[int] = (0, 0)
     owner: Any = None
     image: Any = None
-    guide: Guide | None = None
+    grammar: Grammar | None = None
     caller: Any = None
     """Callers take turns; the sequences of one go in order."""
     finish_reason: str | None = None
@@ -50,11 +51,13 @@ class Generation:
 
 @dataclasses.dataclass
 class Statistics:
+    """Counts of what the scheduler has done."""
+
     steps: int = 0
     prefilled: int = 0
     reused: int = 0
     preemptions: int = 0
-    guesses_accepted: int = 0
+    draft_tokens_accepted: int = 0
     held_room: int = 0
     """Token places in the running sequences' pages, summed over steps."""
     held_tokens: int = 0
@@ -116,22 +119,24 @@ class Scheduler:
 
     def dispatch(self) -> None:
         """Starts a step. Other engines' steps may be started before `collect` waits for it."""
-        self._make_room()
+        self._extend_or_preempt()
         self._admit()
         self._prefill()
         ready = [item for item in self.running if item.prefilled is None]
         # Sequences of like length stand together, because attention reads them together.
-        batch = [(item, self._guess(item)) for item in sorted(ready, key=lambda g: len(g.tokens))]
+        batch = [
+            (item, self._propose_draft(item)) for item in sorted(ready, key=lambda g: len(g.tokens))
+        ]
         spans = [
             Span(
                 (token,),
                 len(item.tokens) - 1 + ahead,
                 item.pages,
                 item.slot or 0,
-                allowed=item.guide.allowed() if item.guide else None,
+                allowed=item.grammar.allowed() if item.grammar else None,
             )
-            for item, guesses in batch
-            for ahead, token in enumerate([item.tokens[-1], *guesses])
+            for item, draft_tokens in batch
+            for ahead, token in enumerate([item.tokens[-1], *draft_tokens])
         ]
         if spans:
             self.state, sampled = self.engine.generate(self.state, spans)
@@ -148,16 +153,16 @@ class Scheduler:
             self.engine.wait(self.state)
         rows = list(zip(*(array.tolist() for array in sampled), strict=True)) if batch else []
         at = 0
-        for item, guesses in batch:
-            own, at = rows[at : at + 1 + len(guesses)], at + 1 + len(guesses)
+        for item, draft_tokens in batch:
+            own, at = rows[at : at + 1 + len(draft_tokens)], at + 1 + len(draft_tokens)
             if item.slot is None:
                 continue
             # A guess stands only if it is the very token sampled, so guessing changes no output.
-            for guess, row in zip([*guesses, None], own, strict=True):
+            for guess, row in zip([*draft_tokens, None], own, strict=True):
                 self._append(item, *row)
                 if item.finish_reason or item.tokens[-1] != guess:
                     break
-                self.statistics.guesses_accepted += 1
+                self.statistics.draft_tokens_accepted += 1
             if item.finish_reason:
                 self._retire(item)
             else:
@@ -170,13 +175,13 @@ class Scheduler:
         item.logprobs.append(logprob)
         if item.sampling.top_logprobs:
             item.top_logprobs.append(_top_pairs(item.sampling, *top))
-        is_complete = item.guide and item.guide.advance(token)
+        is_complete = item.grammar and item.grammar.advance(token)
         if is_complete or token in (item.sampling.eos_ids or ()):
             item.finish_reason = "stop"
         elif len(item.tokens) >= self._length_limit(item):
             item.finish_reason = "length"
 
-    def _make_room(self) -> None:
+    def _extend_or_preempt(self) -> None:
         for item in [item for item in self.running if item.prefilled is None]:
             while item.slot is not None and len(item.pages) < self._pages_for(len(item.tokens)):
                 if self.pool.available:
@@ -197,7 +202,7 @@ class Scheduler:
         while queues and self._free_slots:
             caller = min(queues, key=held.__getitem__)
             item = queues[caller].popleft()
-            if not self._give_pages(item):
+            if not self._allocate(item):
                 break
             item.slot = self._free_slots.pop()
             self.waiting.remove(item)
@@ -206,7 +211,7 @@ class Scheduler:
             if not queues[caller]:
                 del queues[caller]
 
-    def _give_pages(self, item: Generation) -> bool:
+    def _allocate(self, item: Generation) -> bool:
         """Returns whether the pool had room. Pages are shared even before they are filled."""
         size, known, keys = self.engine.page_size, len(item.tokens) - 1, self._keys(item)
         found = [] if _must_score(item) else self.pool.look_up(keys)
@@ -218,7 +223,7 @@ class Scheduler:
             self.pool.drop(partial)
             partial = []
         # Some room stays free for the running sequences, or the newcomer would yield at once.
-        if needed + -(-len(self.running) // 2) > self.pool.available:
+        if needed + cdiv(len(self.running), 2) > self.pool.available:
             self.pool.drop(shared + partial)
             return False
         item.pages = shared + [self.pool.take() for _ in range(needed)]
@@ -243,7 +248,7 @@ class Scheduler:
             end = min(len(item.tokens) - 1, start + max(budget, 0))
             if end > start or end == len(item.tokens) - 1:
                 spans[item] = _span(item, start, end)
-                budget -= -(-(end - start) // row) * row
+                budget -= round_up((end - start), row)
                 self._mark_filled(item, start, end)
         if not spans:
             return
@@ -289,16 +294,19 @@ class Scheduler:
             self._retire(item)
             self._only_scored.append(item)
 
-    def _guess(self, item: Generation) -> list[int]:
+    def _propose_draft(self, item: Generation) -> list[int]:
         """What followed the sequence's last tokens when they occurred before, as pages allow."""
         tokens = item.tokens
         count = min(
             self.engine.settings.speculative_tokens, self._length_limit(item) - len(tokens) - 1
         )
-        guesses = _look_up(tokens, count) if count > 0 and not item.guide else []
-        while len(item.pages) < self._pages_for(len(tokens) + len(guesses)) and self.pool.available:
+        draft_tokens = _look_up(tokens, count) if count > 0 and not item.grammar else []
+        while (
+            len(item.pages) < self._pages_for(len(tokens) + len(draft_tokens))
+            and self.pool.available
+        ):
             item.pages.append(self.pool.take())
-        return guesses[: len(item.pages) * self.engine.page_size - len(tokens)]
+        return draft_tokens[: len(item.pages) * self.engine.page_size - len(tokens)]
 
     def _retire(self, item: Generation) -> None:
         assert item.slot is not None
@@ -327,7 +335,7 @@ class Scheduler:
         return min(item.prompt_length + item.sampling.max_new_tokens, self.engine.context)
 
     def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.engine.page_size)
+        return cdiv(tokens, self.engine.page_size)
 
 
 def _must_score(item: Generation) -> bool:

@@ -4,14 +4,16 @@ import copy
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
+from ..config.knobs import Files, Knobs
+from ..config.values import Count, Natural, Range, Texts
 from ..core.errors import UserError
-from ..core.knobs import Files, Knobs
-from ..core.values import Count, Natural, Range, Texts
 
 MAX_TOP_LOGPROBS = 32
 
 
 class Sampling(Knobs):
+    """How tokens are chosen, and when a sequence ends."""
+
     max_new_tokens: Natural = 256
     min_new_tokens: Natural = 0
     temperature: Annotated[float, Range(0, 1e6)] = 0.0
@@ -87,6 +89,8 @@ _NOT_WITH_BEAMS = (
 
 
 class EngineSettings(Knobs):
+    """The sizes and dtypes of a decode engine."""
+
     decode_slots: Annotated[int, Range(1, 4096)] = 64
     page_size: Annotated[int, Range(1, 4096)] = 16
     num_pages: Count | None = None

@@ -3,13 +3,15 @@
 import os
 from collections.abc import Sequence
 
-from ..data.tokenizers import Tokenizer
+from ..data.text.tokenizers import Tokenizer
 
 _INCOMPLETE = "\ufffd"
 _CONTEXT_TOKENS = 4
 
 
 class TextStream:
+    """Decodes one sequence's tokens to text, piece by piece."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,

@@ -6,18 +6,18 @@ from typing import Any
 
 import yaml
 
-from ..backends.cluster import ADDRESS, COUNT
 from ..core import console, files
 from ..core.errors import Preempted, UserError
+from ..distributed.cluster import ADDRESS, COUNT
 from .commands import submit
-from .plan import Group, Plan
+from .plan import Group, LaunchPlan
 
 PROGRAM = "kubectl"
 Manifest = dict[str, Any]
 _PORT = 8476
 
 
-def render(plan: Plan) -> str:
+def render(plan: LaunchPlan) -> str:
     profile = plan.profile
     if not profile.image:
         raise UserError("Name an image that has meshloop in it, with --runtime.image=NAME.")
@@ -32,12 +32,12 @@ def render(plan: Plan) -> str:
     return yaml.safe_dump_all(manifests, sort_keys=False, width=2**30)
 
 
-def start(plan: Plan) -> int:
+def start(plan: LaunchPlan) -> int:
     console.result(submit([PROGRAM, "create", "--filename=-"], render(plan)))
     return 0
 
 
-def _job_and_service(plan: Plan, group: Group) -> list[Manifest]:
+def _job_and_service(plan: LaunchPlan, group: Group) -> list[Manifest]:
     name = group.name
     job = _job(plan, group, f"{name}-0.{name}")
     job["template"]["spec"]["subdomain"] = name
@@ -58,7 +58,7 @@ def _job_and_service(plan: Plan, group: Group) -> list[Manifest]:
     ]
 
 
-def _job_set(plan: Plan, group: Group) -> list[Manifest]:
+def _job_set(plan: LaunchPlan, group: Group) -> list[Manifest]:
     name = group.name
     job = _job(plan, group, f"{name}-w-0-0.{name}") | {"backoffLimit": 0}
     spec = {
@@ -72,7 +72,7 @@ def _job_set(plan: Plan, group: Group) -> list[Manifest]:
     return [_manifest(plan, "jobset.x-k8s.io/v1alpha2", "JobSet", name, spec)]
 
 
-def _job(plan: Plan, group: Group, first_pod: str) -> Manifest:
+def _job(plan: LaunchPlan, group: Group, first_pod: str) -> Manifest:
     profile = plan.profile
     variables = {ADDRESS: f"{first_pod}:{_PORT}", COUNT: str(group.nodes), **plan.environment}
     limits = {
@@ -120,7 +120,7 @@ def _job(plan: Plan, group: Group, first_pod: str) -> Manifest:
     }
 
 
-def _manifest(plan: Plan, version: str, kind: str, name: str, spec: Manifest) -> Manifest:
+def _manifest(plan: LaunchPlan, version: str, kind: str, name: str, spec: Manifest) -> Manifest:
     if not re.fullmatch(r"[a-z]([-a-z0-9]{0,43}[a-z0-9])?", name):
         raise UserError(f"The name {name!r} must be up to 45 lower-case letters, digits or dashes.")
     namespace = {"namespace": plan.profile.namespace} if plan.profile.namespace else {}

@@ -8,16 +8,16 @@ import subprocess
 import time
 from typing import Any
 
-from ..backends.cluster import gpu_share
 from ..core.errors import Preempted
+from ..distributed.cluster import gpu_share
 from .commands import own_command
-from .plan import Group, Plan
+from .plan import Group, LaunchPlan
 
 PROGRAM = None
 _SECONDS_TO_FOLLOW_A_FAILURE = 15
 
 
-def render(plan: Plan) -> str:
+def render(plan: LaunchPlan) -> str:
     return "".join(
         shlex.join(["env", *(f"{name}={value}" for name, value in variables.items()), *command])
         + "\n"
@@ -26,7 +26,7 @@ def render(plan: Plan) -> str:
     )
 
 
-def start(plan: Plan) -> int:
+def start(plan: LaunchPlan) -> int:
     """Waits for the processes, and returns the job's exit status."""
     processes: list[subprocess.Popen[bytes]] = []
 
@@ -53,7 +53,7 @@ def start(plan: Plan) -> int:
     return next((status for status in (2, 0, Preempted.exit_status) if statuses == {status}), 1)
 
 
-def _commands(plan: Plan, group: Group) -> list[tuple[dict[str, str], list[str]]]:
+def _commands(plan: LaunchPlan, group: Group) -> list[tuple[dict[str, str], list[str]]]:
     count, commands = group.processes_per_node, []
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -6,9 +6,10 @@ from typing import Literal
 
 from ml_collections import ConfigDict
 
-from ..core import files, values
+from ..config import values
+from ..config.runtime import Table
+from ..core import files
 from ..core.errors import UserError
-from ..core.runtime import Table
 
 PROFILE: Table = {
     "launcher": (Literal["local", "slurm", "kubernetes", "jobset"], "local"),
@@ -55,7 +56,9 @@ class Group:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
+    """A cluster profile, and the groups of processes to start."""
+
     profile: ConfigDict
     folder: str
     groups: list[Group]
@@ -68,7 +71,7 @@ class Plan:
 
 def make_plan(
     profile: ConfigDict, model: str, folder: str, arguments: list[str], evaluator: list[str]
-) -> Plan:
+) -> LaunchPlan:
     """`arguments` are the command line of the job, and `evaluator` that of its evaluator."""
     for key, (_, default) in PROFILE.items():
         if profile[key] != default and key not in _USED[profile.launcher]:
@@ -87,4 +90,4 @@ def make_plan(
     groups = [group(name, arguments, profile.nodes, profile.processes_per_node)]
     if profile.evaluator:
         groups.append(group(f"{name}-eval", evaluator, 1, 1))
-    return Plan(profile, folder, groups)
+    return LaunchPlan(profile, folder, groups)

@@ -6,16 +6,16 @@ import shlex
 from ..core import console, files
 from ..core.errors import Preempted, UserError
 from .commands import own_command, submit
-from .plan import Group, Plan
+from .plan import Group, LaunchPlan
 
 PROGRAM = "sbatch"
 
 
-def render(plan: Plan) -> str:
+def render(plan: LaunchPlan) -> str:
     return "\n".join(_script(plan, group) for group in plan.groups)
 
 
-def start(plan: Plan) -> int:
+def start(plan: LaunchPlan) -> int:
     after: list[str] = []
     for group in plan.groups:
         job = submit([PROGRAM, "--parsable", *after], _script(plan, group)).partition(";")[0]
@@ -24,7 +24,7 @@ def start(plan: Plan) -> int:
     return 0
 
 
-def _script(plan: Plan, group: Group) -> str:
+def _script(plan: LaunchPlan, group: Group) -> str:
     profile, cpus = plan.profile, plan.profile.cpus_per_process
     options = {
         "job-name": group.name,
@@ -70,5 +70,5 @@ def _directive(option: str) -> str:
     return f"#SBATCH {name}{equals}{value}"
 
 
-def _log(plan: Plan, job: str) -> str:
+def _log(plan: LaunchPlan, job: str) -> str:
     return f"{os.getcwd() if files.is_remote(plan.folder) else plan.folder}/slurm-{job}.log"

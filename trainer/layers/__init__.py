@@ -1,1 +1,27 @@
-"""The parts that models are made of."""
+"""The layers that a model is made of. Subclass one, or put your own in a block's config."""
+
+from .attention import Attention
+from .block import Block
+from .cache import attend, extend_cache
+from .context import Context
+from .dropout import dropout
+from .linear import Linear, weight
+from .mlp import Mlp
+from .moe import MoE
+from .norm import Norm
+from .rope import Rope
+
+__all__ = [
+    "Attention",
+    "Block",
+    "Context",
+    "Linear",
+    "Mlp",
+    "MoE",
+    "Norm",
+    "Rope",
+    "attend",
+    "dropout",
+    "extend_cache",
+    "weight",
+]

@@ -12,8 +12,10 @@ _Saved = tuple[jax.Array, jax.Array]
 
 
 class Norm(nn.Module):
-    centered: bool
-    epsilon: float
+    """LayerNorm over the last axis if `centered`, and otherwise RMSNorm."""
+
+    centered: bool = False
+    epsilon: float = 1e-5
     use_bias: bool = False
 
     @nn.compact

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from ..core import axes
-from ..core.contracts import Tree
+from ..core.protocols import Tree
 
 
 def pipelined(

@@ -11,6 +11,8 @@ Rotation = tuple[jax.Array, jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
+    """The frequencies of rotary position embeddings."""
+
     theta: float = 10_000.0
     factor: float = 1.0
     """Slows every frequency or, with `original_context`, only the low ones, as Llama 3 does."""

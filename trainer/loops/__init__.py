@@ -1,1 +1,1 @@
-"""Experiments, job folders, and one loop for each mode."""
+"""The loops of training, evaluation, decoding and inference, and the hooks of training."""

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 
 from ..checkpoints.format import Manifest
+from ..config.experiment import Experiment
 from ..core import console
-from ..core.contracts import Record
 from ..core.errors import unknown
-from .experiment import Experiment
-from .provenance import Provenance
+from ..core.protocols import Record
+from ..job.provenance import Provenance
 
 _ROUNDING = 1e-3  # Other devices move a score by less than this share.
 

@@ -2,28 +2,29 @@
 
 import itertools
 import time
+from collections.abc import Callable
 
 import jax
 from etils import epath
 
-from ..backends import processes
 from ..backends.base import view_on
 from ..core import console, files
-from ..core.contracts import Dataset, Record, Tree
 from ..core.errors import UserError
-from ..data.examples import all_text
-from ..data.prompts import PromptSet, is_chat, reference_of
-from ..data.sources import Source
+from ..core.protocols import Dataset, ProcessesDecodeOutput, Record, Tree
+from ..data.io.sources import Source
+from ..data.text.examples import all_text
+from ..data.text.prompts import PromptSet, identity_of, reference_of
+from ..distributed import processes
 from ..inference.engine import Engine
 from ..inference.generator import ROW_SETTINGS, TextGenerator
-from ..inference.guides import guide_for
+from ..inference.grammar import grammar_for
 from ..inference.settings import EngineSettings, Sampling, values_of
+from ..job.folder import Launch
+from ..job.passes import Pass
+from ..job.session import Session, Weights
+from ..job.writer import read_records
 from ..models.decoder import Decoder
-from .drafts import read_records
 from .infer import MethodDecoding
-from .job import Launch
-from .passes import Pass
-from .session import Session, Weights
 
 _SHOWN_SAMPLES = 3
 _CALIBRATION_TOKENS = 2048
@@ -39,7 +40,7 @@ class Decoding(Pass):
         super().__init__(session, launch, prompts, [content, _calibration_tokens(session)])
         self._prompts = prompts
 
-    def compute(self, weights: Weights) -> Record:
+    def compute(self, weights: Weights, check_stop: Callable[[], None]) -> Record:
         # Processes that share a copy of the weights decode the same rows; the first one writes.
         team, teams = self.session.backend.teams()
         writes = team == jax.process_index()
@@ -67,7 +68,7 @@ class Decoding(Pass):
                     draft.append(_record(number, where, row, result))
                 progress.advance()
                 if jax.process_count() == 1:  # Several would not be at the same row.
-                    self.session.check_stop()
+                    check_stop()
         seconds = time.monotonic() - started
         if draft:
             files.publish(draft.path, path)
@@ -132,18 +133,27 @@ def decode_settings(session: Session) -> tuple[Sampling, EngineSettings]:
             "Decoding needs a language model with a tokenizer; "
             f"{experiment.qualified_name()} has none."
         )
+    if hasattr(task.model, "decode"):
+        raise UserError(
+            f"{type(task.model).__name__}.decode has no effect on prompts, which the engine "
+            "decodes. Have decoder_datasets() return datasets, or override process_decode_out."
+        )
+    task.model.cache_spec()  # It refuses a layer that cannot decode.
     sampling = Sampling(**values_of(Sampling, experiment))
     sampling.check_sampling(task.tokenizer.vocab_size)
     if sampling.json_schema is not None:
-        guide_for(sampling.json_schema, task.tokenizer)
+        grammar_for(sampling.json_schema, task.tokenizer)
     return sampling, EngineSettings(**values_of(EngineSettings, experiment))
 
 
-def make_generator(session: Session, params: Tree, fixed_pool: bool = False) -> TextGenerator:
+def make_generator(
+    session: Session, params: Tree, fixed_pool: bool = False, num_pages: int | None = None
+) -> TextGenerator:
     """With an engine for each copy of the weights that this process has a part in."""
     sampling, settings = decode_settings(session)
     model, tokenizer = session.task.model, session.task.tokenizer
     assert tokenizer
+    settings = settings.with_knobs(num_pages=num_pages or settings.num_pages)
     calibration = _calibration_tokens(session)
     engines = [
         Engine(
@@ -158,7 +168,8 @@ def make_generator(session: Session, params: Tree, fixed_pool: bool = False) -> 
         for mesh in session.backend.replicas()
         if mesh.local_devices
     ]
-    return TextGenerator(engines, tokenizer, sampling, session.experiment.seed)
+    process = model.process_decode_out if isinstance(model, ProcessesDecodeOutput) else None
+    return TextGenerator(engines, tokenizer, sampling, session.experiment.seed, process)
 
 
 def _calibration_tokens(session: Session) -> list[int]:
@@ -172,11 +183,7 @@ def _calibration_tokens(session: Session) -> list[int]:
 
 
 def _record(number: int, where: str, row: Record, result: Record) -> Record:
-    record = {
-        "id": row.get("id", number),
-        "prompt": row.get("messages" if is_chat(row) else "prompt"),
-        **result,
-    }
+    record = identity_of(number, row) | result
     if "error" in record:
         record["error"] = f"{where}: {record['error']}"
     if reference := reference_of(row):

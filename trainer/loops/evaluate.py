@@ -2,34 +2,36 @@
 
 import collections
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
 
 from ..core import files
-from ..core.contracts import Batch, Dataset, Record, means
 from ..core.errors import UserError
-from .job import Launch
-from .passes import Pass
-from .session import Session, Weights
+from ..core.protocols import Batch, Dataset, Record, means
+from ..job.folder import Launch
+from ..job.passes import Pass
+from ..job.session import Session, Weights
 
 _SHOWN_EXAMPLES = 16
 
 
 class Evaluation(Pass):
+    """The metrics of one set of weights on one evaluation set."""
+
     kind, output_name = "eval", "eval_out"
 
     def __init__(self, session: Session, launch: Launch, dataset: Dataset) -> None:
         super().__init__(session, launch, dataset, dataset.prepare(session.runtime))
         self._data = dataset
 
-    def compute(self, weights: Weights) -> Record:
+    def compute(self, weights: Weights, check_stop: Callable[[], None]) -> Record:
         totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
 
         def outputs() -> Iterator[Batch]:
             for metrics, per_row, _ in self.forward(
-                self._data, self.session.task.forward, weights.params
+                self._data, self.session.task.evaluate, weights.variables, check_stop
             ):
                 for name, pair in metrics.items():
                     totals[name] += pair
@@ -38,7 +40,7 @@ class Evaluation(Pass):
         stream = outputs()
         further, records = self._data.report(stream)
         collections.deque(stream, maxlen=0)
-        if not totals["loss"][1]:
+        if not totals["loss"].any():
             raise UserError(f"The dataset {self.dataset} has nothing to score.")
 
         records = iter(records)

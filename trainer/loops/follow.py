@@ -1,24 +1,23 @@
 """The loop of `eval`, `decode`, `decode_once` and `infer`: checkpoints through datasets."""
 
 import contextlib
-import copy
 import dataclasses
 import itertools
 from collections.abc import Callable
 
-from ..backends import processes
 from ..checkpoints import format
 from ..checkpoints.reader import Checkpoint
+from ..config.experiment import Experiment
 from ..core import console, files
-from ..core.contracts import Record
 from ..core.errors import RunError, UserError
-from .experiment import Experiment
-from .inherit import inherit, model_digest, settle_dtype
-from .job import Job, Launch
-from .passes import Pass
-from .session import Session, Weights, build, split_datasets
-from .shelf import Shelf
-from .watchdog import watched
+from ..core.protocols import Record
+from ..distributed import processes
+from ..distributed.watchdog import watched
+from ..job.finder import CheckpointFinder
+from ..job.folder import Job, Launch
+from ..job.passes import Pass
+from ..job.resolve import model_digest, resolve
+from ..job.session import Session, Weights, split_datasets
 
 
 class Sessions:
@@ -32,13 +31,10 @@ class Sessions:
         """Without a checkpoint, it is that of the pretrained weights."""
         digest = model_digest(self._experiment, checkpoint) if checkpoint else ""
         if self._last is None or self._last[0] != digest:
-            experiment = copy.deepcopy(self._experiment)
-            if checkpoint:
-                inherit(experiment, checkpoint, training=False, latest=latest)
-            settle_dtype(experiment, lambda: _is_stored_narrow(experiment))
+            experiment = resolve(self._experiment, checkpoint, training=False, latest=latest)
             self._last = digest, Session(experiment, self._launch.runtime, self._roles)
         if checkpoint is None and self._last[1].task.pretrained is None:
-            raise Shelf(self._launch).missing([])
+            raise CheckpointFinder(self._launch).missing([])
         return self._last[1]
 
 
@@ -49,9 +45,9 @@ def open_weights(
     sessions: Sessions | None = None,
 ) -> tuple[Session, Weights]:
     """The named step; otherwise the best, if the job kept one, or the newest."""
-    shelf = Shelf(launch)
-    with shelf.held():
-        checkpoint, latest = _choose(experiment, launch, shelf, prefer_best=True)
+    finder = CheckpointFinder(launch)
+    with finder.held():
+        checkpoint, latest = _choose(experiment, launch, finder, prefer_best=True)
         session = (sessions or Sessions(experiment, launch)).of(checkpoint, latest)
         return session, session.weights(checkpoint, dtype)
 
@@ -64,18 +60,18 @@ def run_passes(
     once: bool,
 ) -> dict[str, list[Record]]:
     """Returns each dataset's rows of metrics."""
-    shelf, sessions = Shelf(launch), Sessions(experiment, launch, role)
-    follows = not (once or shelf.asked is not None or _uses_pretrained(experiment, launch, shelf))
-    writer = dataclasses.replace(launch, job=_results_folder(launch, shelf))
+    finder, sessions = CheckpointFinder(launch), Sessions(experiment, launch, role)
+    follows = not (once or finder.asked is not None or _uses_pretrained(experiment, launch, finder))
+    writer = dataclasses.replace(launch, job=_results_folder(launch, finder))
     passes: list[Pass] = []
     rows: dict[int, dict[str, Record]] = {}
     damaged = []
     with contextlib.ExitStack() as stack:
-        steps = stack.enter_context(contextlib.closing(shelf.follow()))
+        steps = stack.enter_context(contextlib.closing(finder.follow()))
         first = next(steps) if follows else None
         hold = stack.enter_context(contextlib.ExitStack())
-        hold.enter_context(shelf.held())
-        chosen, latest = _choose(experiment, launch, shelf, prefer_best=once)
+        hold.enter_context(finder.held())
+        chosen, latest = _choose(experiment, launch, finder, prefer_best=once)
 
         def take(checkpoint: Checkpoint | None) -> None:
             if checkpoint and checkpoint is not chosen:
@@ -104,9 +100,9 @@ def run_passes(
         else:
             for step in itertools.chain([first], steps):
                 try:
-                    take(shelf.open(step, verify=False))
+                    take(finder.open(step, verify=False))
                 except format.Damaged as damage:
-                    if step in shelf.steps():  # Otherwise the trainer has just pruned it.
+                    if step in finder.steps():  # Otherwise the trainer has just pruned it.
                         console.say(f"{damage} Skipping it.")
                         damaged.append(step)
 
@@ -123,37 +119,31 @@ def run_passes(
     }
 
 
-def _results_folder(launch: Launch, shelf: Shelf) -> Job:
+def _results_folder(launch: Launch, finder: CheckpointFinder) -> Job:
     """A job that trains keeps the results of another job's checkpoints apart from its own."""
     job = launch.job
 
     def trains() -> bool:
         return job.training_finished() is not None or bool(format.list_steps(job.checkpoints))
 
-    if shelf.root == job.checkpoints or not processes.on_leader(trains):
+    if finder.root == job.checkpoints or not processes.on_leader(trains):
         return job
     apart = Job(
-        job.folder / "others" / f"{shelf.job.folder.name}-{files.digest(str(shelf.root))[:8]}"
+        job.folder / "others" / f"{finder.job.folder.name}-{files.digest(str(finder.root))[:8]}"
     )
     console.say(f"{job.folder} has checkpoints of its own, so these results go to {apart.folder}")
     return apart
 
 
-def _uses_pretrained(experiment: Experiment, launch: Launch, shelf: Shelf) -> bool:
+def _uses_pretrained(experiment: Experiment, launch: Launch, finder: CheckpointFinder) -> bool:
     """An experiment with no training set takes its pretrained weights as step 0."""
-    is_asked = launch.restore_checkpoint_dir or shelf.asked not in (None, 0, "latest")
-    return not (is_asked or split_datasets(experiment)[0] or shelf.steps())
+    is_asked = launch.restore_checkpoint_dir or finder.asked not in (None, 0, "latest")
+    return not (is_asked or split_datasets(experiment)[0] or finder.steps())
 
 
 def _choose(
-    experiment: Experiment, launch: Launch, shelf: Shelf, prefer_best: bool
+    experiment: Experiment, launch: Launch, finder: CheckpointFinder, prefer_best: bool
 ) -> tuple[Checkpoint | None, format.Manifest | None]:
-    if _uses_pretrained(experiment, launch, shelf):
+    if _uses_pretrained(experiment, launch, finder):
         return None, None
-    return shelf.choose(prefer_best)
-
-
-def _is_stored_narrow(experiment: Experiment) -> bool:
-    """Weights that are only run are never narrowed by default, since that changes results."""
-    source = build(getattr(experiment.task(), "pretrained", None))
-    return hasattr(source, "is_bfloat16") and source.is_bfloat16()
+    return finder.choose(prefer_best)

@@ -4,23 +4,23 @@ import collections
 import itertools
 import pathlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from etils import epath
 
-from ..backends import processes
 from ..core import authors, console, files, trees
-from ..core.contracts import Batch, Dataset, Metrics, Record, Tree
 from ..core.errors import UserError
+from ..core.protocols import Batch, Dataset, Metrics, ProcessesDecodeOutput, Record, Tree
+from ..distributed import processes
 from ..inference.method_runner import Method
-from .drafts import read_records
+from ..job.folder import Launch
+from ..job.passes import Pass
+from ..job.session import Session, Weights
+from ..job.writer import read_records
 from .evaluate import evaluation_sets
-from .job import Launch
-from .passes import Pass
-from .session import Session, Weights
 
 _DEFAULT_METHODS = ("predict", "score", "compute_predictions")
 
@@ -38,13 +38,16 @@ class Inference(Pass):
         self.kind = getattr(self, "kind", f"infer_{method}")
         super().__init__(session, launch, dataset, self._data.prepare(session.runtime))
 
-    def compute(self, weights: Weights) -> Record:
+    def compute(self, weights: Weights, check_stop: Callable[[], None]) -> Record:
         path = self.output_path(weights.step, 0)
         draft = self.draft(path, weights.id) if processes.is_leader() else None
         done = processes.on_leader(lambda: draft.rows if draft else 0)
         if done:
             console.say(f"{self.kind} {self.dataset}: {done:,} examples were done before.")
-        started, rows = time.monotonic(), self._rows(weights, self._data.first_row_of(done))
+        started, rows = (
+            time.monotonic(),
+            self._rows(weights, check_stop, self._data.first_row_of(done)),
+        )
         if draft:
             records = map(self._finished, self._data.records(done, rows))
             while part := list(itertools.islice(records, self._data.batch_size)):
@@ -68,14 +71,16 @@ class Inference(Pass):
     def outputs_of(self, step: int) -> list[epath.Path]:
         return [self.output_path(step, 0)]
 
-    def _rows(self, weights: Weights, start: int) -> Iterator[Record]:
-        state, size = (weights.params, np.asarray(weights.key)), self._data.batch_size
+    def _rows(
+        self, weights: Weights, check_stop: Callable[[], None], start: int
+    ) -> Iterator[Record]:
+        state, size = (weights.variables, np.asarray(weights.key)), self._data.batch_size
         own = self.session.backend.local_rows
-        for _, outputs, labels in self.forward(self._data, self._apply, state, start):
-            count = int((outputs["row_ids"] >= 0).sum())
+        for _, outputs, labels in self.forward(self._data, self._apply, state, check_stop, start):
+            count = int(outputs["is_real"].sum())
             columns = trees.flatten(outputs["outputs"])
             if labels and jax.process_count() > 1:
-                first = own(len(outputs["row_ids"])).start
+                first = own(len(outputs["is_real"])).start
                 shares = processes.exchange("labels", [first, _decoded(labels)])
                 labels = {name: [None] * size for name in labels}
                 for (first, share), name in itertools.product(shares, labels):
@@ -85,13 +90,13 @@ class Inference(Pass):
                 yield dict(zip(columns, row, strict=True))
 
     def _apply(self, state: Tree, batch: Batch) -> tuple[Metrics, Batch]:
-        params, key = state
+        variables, key = state
         key = jax.random.fold_in(jax.random.wrap_key_data(key), batch["row_numbers"][0])
-        outputs = self._method(params, key, batch)[0]
+        outputs = self._method(variables, key, batch)[0]
         outputs = outputs if isinstance(outputs, dict) else {"output": outputs}
         owner = f"{type(self._method.model).__name__}.{self._method.name}"
         authors.check_per_row(owner, outputs, batch)
-        return {}, {"outputs": outputs, "row_ids": batch["row_ids"]}
+        return {}, {"outputs": outputs, "is_real": batch["row_ids"] >= 0}
 
     def _finished(self, record: Record) -> Record:
         return {name: _plain(value) for name, value in record.items()}
@@ -104,8 +109,9 @@ class MethodDecoding(Inference):
     output_path = Pass.output_path
 
     def _finished(self, record: Record) -> Record:
-        process = getattr(self._method.model, "process_decode_out", dict)
-        return super()._finished(process(record))
+        model = self._method.model
+        is_processed = isinstance(model, ProcessesDecodeOutput)
+        return super()._finished(model.process_decode_out(record) if is_processed else record)
 
 
 def inferences(session: Session, launch: Launch, method: str | None, suffix: str) -> list[Pass]:

@@ -2,24 +2,49 @@
 
 import collections
 import time
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 
 from ..core import hardware
-from ..core.contracts import Record, means
+from ..core.errors import RunError
+from ..core.protocols import Record, means
 
 _STEPS_AHEAD = 2
 
 
+class StepMetrics(Mapping[str, Any]):
+    """A step's metrics, which are fetched from the devices only if someone reads them."""
+
+    def __init__(self, fetch: Callable[[], Record]) -> None:
+        self._read, self._row = fetch, Record()
+
+    def _fetch(self) -> Record:
+        self._row = self._row or self._read()
+        return self._row
+
+    def __getitem__(self, name: str) -> Any:
+        return self._fetch()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fetch())
+
+    def __len__(self) -> int:
+        return len(self._fetch())
+
+
 class Meter:
-    """Only ever waits for a step that has later ones queued behind it, until `drain` is called.
+    """Measures throughput. Until `drain` is called, it waits only for a step that has later ones
+    queued behind it.
 
     That also bounds how far the host runs ahead, so a signal is answered within a few steps.
     """
 
-    def __init__(self, started_at: float, flops_per_step: float | None) -> None:
-        self._started_at = started_at
+    def __init__(self, started_at: float, flops_per_step: float | None, most_skipped: int) -> None:
+        """Raises once `most_skipped` steps in a row were not finite."""
+        self._started_at, self._most_skipped = started_at, most_skipped
+        self._skipped_in_a_row, self._is_paused = 0, False
         peak = hardware.peak_flops(jax.local_devices()[0].device_kind)
         self._peak_seconds = (
             flops_per_step / (peak * jax.device_count()) if flops_per_step and peak else None
@@ -29,16 +54,31 @@ class Meter:
         self.latest: Record = {}
         self.restart()
 
-    def add(self, step: int, results: Any) -> None:
+    def add(self, step: int, results: Any) -> StepMetrics:
         self._queued.append((step, results))
-        while len(self._queued) > (0 if self._compiling else _STEPS_AHEAD):
-            self._read()
+        self._read_until(0 if self._compiling else _STEPS_AHEAD)
+        return StepMetrics(self.drain)
 
     def drain(self) -> Record:
-        """The row of the last step added."""
-        while self._queued:
-            self._read()
+        """The row of the last step added. Time from here to `resume` does not count."""
+        self._read_until(0)
+        self._is_paused = True
         return self.latest
+
+    def resume(self) -> None:
+        if self._is_paused:
+            self._is_paused = False
+            self.restart()
+
+    def _read_until(self, left: int) -> None:
+        while len(self._queued) > left and self._skipped_in_a_row < self._most_skipped:
+            self._read()
+        if self._skipped_in_a_row >= self._most_skipped:
+            raise RunError(
+                f"The loss or its gradient was not finite in {self._skipped_in_a_row} steps in a "
+                f"row, up to step {self.latest['step']}. Those updates were skipped. "
+                "Try a lower learning_rate, or dtype=float32."
+            )
 
     def restart(self) -> None:
         """Throughput is measured from here."""
@@ -47,7 +87,7 @@ class Meter:
     def _read(self) -> None:
         step, results = self._queued.popleft()
         metrics, gauges = jax.tree.map(lambda array: array.item(), results)
-        now = time.monotonic()
+        now, self._skipped_in_a_row = time.monotonic(), gauges.pop("skipped_in_a_row")
         self._tokens += metrics["tokens"][0] if "tokens" in metrics else metrics["loss"][1]
         self._steps += 1
         self.latest = {"step": step, "loss": float("nan"), **means(metrics), **gauges}

@@ -1,13 +1,19 @@
 """The settings that turn the one decoder into GPT-2, Llama or something between."""
 
 import dataclasses
-from typing import Literal, get_args
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import fiddle as fdl
+import flax.linen as nn
 
 from ..core.errors import UserError
-from ..layers.rope import Rope
+from ..layers import Attention, Block, Mlp, MoE, Norm, Rope
+from ..layers.context import Options
 
-LoraTarget = Literal["query", "key", "value", "out", "gate", "up", "down"]
-LORA_TARGETS = get_args(LoraTarget)
+LORA_TARGETS = ("query", "key", "value", "out", "gate", "up", "down")
+"""The built-in layers' matrices. Together they also stand for every other `Linear` in a block."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +46,7 @@ class Architecture:
     experts_per_token: int = 2
     normalize_gates: bool = True
     """Whether the chosen experts' probabilities are scaled to add up to 1."""
+    logit_softcap: float | None = None
 
     def __post_init__(self) -> None:
         if not self.head_dim:
@@ -66,6 +73,9 @@ class DecoderConfig:
     """An architecture, and how to initialize, adapt and run it."""
 
     architecture: Architecture
+    blocks: Sequence[nn.Module] = ()
+    """One for each layer; by default those that the architecture describes."""
+    z_loss: float = 0.0
     dtype: str = "float32"
     dropout: float = 0.0
     remat: str = "none"
@@ -83,6 +93,38 @@ class DecoderConfig:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "lora_targets", tuple(self.lora_targets))
+        count = self.architecture.num_layers
+        blocks = tuple(self.blocks or [_built(block_config(self.architecture))] * count)
+        object.__setattr__(self, "blocks", blocks)
+        for index, block in enumerate(blocks):
+            _check_block(index, block)
+
+    @property
+    def block_names(self) -> list[str]:
+        return [f"layer_{index}" for index in range(len(self.blocks))]
+
+    @property
+    def norm(self) -> nn.Module:
+        return _built(norm_config(self.architecture))
+
+    @functools.cached_property
+    def layer_options(self) -> Options:
+        names = ("dtype", "dropout", "init_std", "output_std", "lora_rank", "lora_scale")
+        every = set(self.lora_targets) == set(LORA_TARGETS)
+        return Options(
+            **{name: getattr(self, name) for name in (*names, "prefix_length", "remat")},
+            lora_targets=None if every else self.lora_targets,
+        )
+
+    def layers_of[T](self, kind: type[T]) -> list[T]:
+        """The distinct layers of that class, anywhere in the blocks' fields."""
+        found: list[Any] = list(dict.fromkeys(self.blocks))
+        for layer in found:
+            parts = [
+                getattr(layer, f.name) for f in dataclasses.fields(layer) if f.name != "parent"
+            ]
+            found += [part for part in parts if isinstance(part, nn.Module) and part not in found]
+        return [layer for layer in found if isinstance(layer, kind)]
 
     @property
     def output_std(self) -> float:
@@ -93,6 +135,60 @@ class DecoderConfig:
     @property
     def lora_scale(self) -> float:
         return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 1.0
+
+
+def norm_config(arch: Architecture) -> fdl.Config:
+    centered, use_bias = arch.norm == "layer", "norm" in arch.biases
+    return fdl.Config(Norm, centered=centered, epsilon=arch.norm_epsilon, use_bias=use_bias)
+
+
+def block_config(arch: Architecture) -> fdl.Config:
+    """The block that an architecture describes."""
+    attention = fdl.Config(
+        Attention,
+        num_heads=arch.num_heads,
+        num_kv_heads=arch.num_kv_heads,
+        head_dim=arch.head_dim,
+        rope=arch.rope,
+        window=arch.sliding_window,
+        causal=arch.causal,
+        qkv_bias="qkv" in arch.biases,
+        out_bias="out" in arch.biases,
+    )
+    if arch.qk_norm:
+        attention.query_norm = fdl.Config(Norm, epsilon=arch.norm_epsilon)
+        attention.key_norm = fdl.Config(Norm, epsilon=arch.norm_epsilon)
+    sizes = {"hidden_dim": arch.mlp_dim, "activation": arch.activation, "gated": arch.gated_mlp}
+    mlp: fdl.Config
+    if arch.num_experts:
+        routing = ("num_experts", "experts_per_token", "normalize_gates")
+        mlp = fdl.Config(MoE, **sizes, **{name: getattr(arch, name) for name in routing})
+    else:
+        mlp = fdl.Config(Mlp, **sizes, use_bias="mlp" in arch.biases)
+    norms = {"attention_norm": norm_config(arch), "mlp_norm": norm_config(arch)}
+    return fdl.Config(Block, attention=attention, mlp=mlp, **norms)
+
+
+def _built(config: Any) -> Any:
+    """`fdl.build` may not be called while it is building, as it is when it makes this config."""
+    if not isinstance(config, fdl.Config):
+        return config
+    fields: Any = fdl.ordered_arguments(config)
+    return fdl.get_callable(config)(**{name: _built(value) for name, value in fields.items()})
+
+
+def _check_block(index: int, block: Any) -> None:
+    if not isinstance(block, nn.Module):
+        raise UserError(
+            f"block({index}) must return the config of a Linen module, not {block!r:.60}."
+        )
+    try:
+        hash(block)
+    except TypeError as error:
+        raise UserError(
+            f"A layer of block {index} has a field that cannot be compared ({error}). "
+            "Use tuples instead of lists, maps and arrays."
+        ) from None
 
 
 def _require_multiple(name: str, size: int, divisor_name: str, divisor: int) -> None:

@@ -1,54 +1,79 @@
 """The decoder-only language model: one forward pass for training, scoring and decoding."""
 
+import contextvars
 import dataclasses
-from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core import axes, hardware
-from ..core.contracts import Batch, Metrics, Tree
-from ..core.errors import UserError
-from ..layers.cross_entropy import cross_entropy
-from ..layers.dropout import dropout, fold
-from ..layers.linear import project, weight
-from ..layers.pipeline import pipelined
-from . import costs
-from .block import Block, Layout, apply_block, make_norm
-from .config import DecoderConfig
-from .mixture import ROUTER_METRICS, router_metrics
+from ..core import axes, trees
+from ..core.errors import UserError, unknown
+from ..core.protocols import Batch, Metrics, Tree
+from ..kernels import tuning
+from ..kernels.matmul import linear
+from ..kernels.paged_attention import Placement
+from ..kernels.quantized import narrowed
+from ..kernels.token_logprobs import TokenScores, fused_token_scores, token_scores
+from ..layers import Attention, Context, MoE, dropout, stack, weight
+from ..layers.cache import CACHE
+from ..layers.dropout import fold
+from . import costs, lora
+from .config import LORA_TARGETS, DecoderConfig
 
-_MOST_UNROLLED_LAYERS = 16
-_LARGE_ON_A_CPU = 2**22  # Tokens x width x layers, of which a step keeps some 160 bytes each.
+_TABLES = frozenset({"embedding", "unembedding"})
 
 
-class Soft(NamedTuple):
+class InputEmbeddings(NamedTuple):
     """Vectors, [batch, time, width], that stand in for tokens where `present`."""
 
     vectors: Any
     present: Any
 
 
+class SplitParams(NamedTuple):
+    """A decoder's weights as the engine holds them."""
+
+    outer: Tree
+    blocks: list[Tree]
+
+
+@dataclasses.dataclass
+class _Call:
+    """What passes between `__call__` and its caller beside the arguments and the hidden states.
+    An override of `__call__` therefore need not know of it."""
+
+    real: Any = None
+    placement: Placement | None = None
+    row_metrics: Batch = dataclasses.field(default_factory=dict)
+
+
+_call: contextvars.ContextVar[_Call] = contextvars.ContextVar("call")
+
+
 class Decoder(nn.Module):
-    """Batches hold `inputs`, `targets` and `weights`, each [batch, time], and for packed rows
-    `positions` and `segment_ids`."""
+    """A language model. Batches hold `inputs`, `targets` and `weights`, each [batch, time], and
+    for packed rows `positions` and `segment_ids`.
+
+    Every mode runs `__call__` and then `logits`. A subclass may override those, and
+    `embed_tokens` and `normalize`.
+    """
 
     config: DecoderConfig
 
     def setup(self) -> None:
-        shape, std = self.config.architecture, self.config.init_std
-        table = (shape.vocab_size, shape.model_dim), ("vocab", "embed"), std
+        arch, std = self.config.architecture, self.config.init_std
+        table = (arch.vocab_size, arch.model_dim), ("vocab", "embed"), std
         self.token_table = weight(self, "embedding", *table)
         self.output_table = self.token_table
-        if not shape.tie_embeddings:
+        if not arch.tie_embeddings:
             self.output_table = weight(self, "unembedding", *table)
-        if shape.rope is None:
-            size = (shape.context, shape.model_dim)
+        if arch.rope is None:
+            size = (arch.context, arch.model_dim)
             self.position_table = weight(self, "positions", size, (None, "embed"), std)
-        self.final_norm = make_norm(shape, "final_norm")
+        self.final_norm = self.config.norm.clone()
 
     def __call__(
         self,
@@ -56,108 +81,66 @@ class Decoder(nn.Module):
         positions: jax.Array | None = None,
         segment_ids: jax.Array | None = None,
         row_keys: jax.Array | None = None,
-        soft: Soft | None = None,
+        embeddings: InputEmbeddings | None = None,
     ) -> jax.Array:
-        """The last hidden states, [batch, time, width].
+        """The last hidden states, [batch, time, width]. Decoding passes only the new tokens."""
+        x, context = self._embed(tokens, positions, segment_ids, row_keys, embeddings)
+        return self.normalize(self._run_blocks(x, context))
 
-        The engine runs the same three stages, `embed_tokens`, `apply_block` and `normalize`, and
-        hands each block its cache.
-        """
-        layout = Layout(segment_ids=segment_ids)
-        return self._run(tokens, positions, layout, row_keys, soft)["hidden"]
-
-    def _run(
-        self,
-        tokens: jax.Array,
-        positions: jax.Array | None,
-        given: Layout,
-        row_keys: jax.Array | None,
-        soft: Soft | None,
-    ) -> Batch:
-        config, layers = self._config_for(tokens.size), self._layer_params()
-        stages = axes.open_axes().get("stage")
-        if positions is None:  # A pipeline splits by rows all that the blocks get.
-            positions = jnp.tile(jnp.arange(tokens.shape[1]), (len(tokens) if stages else 1, 1))
-        x, layout = self.embed_tokens(tokens, positions, soft)
-        x = dropout(x, config.dropout, fold(row_keys, len(layers)))
-        flow: Batch = {"hidden": x}
-        if config.architecture.num_experts:
-            flow["routing"] = jnp.zeros((len(x), len(ROUTER_METRICS)))
-        context = given._replace(rotation=layout.rotation), row_keys
-
-        def run_one(layer: tuple[Any, Tree], flow: Batch, context: Any) -> Batch:
-            (index, params), (layout, row_keys) = layer, context
-            x, _, routing = apply_block(
-                config, params, flow["hidden"], layout, fold(row_keys, index)
-            )
-            if routing is None:
-                return {"hidden": x}
-            return {"hidden": x, "routing": flow["routing"] + routing / len(layers)}
-
-        def scan(stacked: Tree, flow: Batch, context: Any) -> Batch:
-            flow, _ = jax.lax.scan(lambda f, one: (run_one(one, f, context), None), flow, stacked)
-            return flow
-
-        if (stages or self._scans()) and not self.is_mutable_collection("intermediates"):
-            # Stacking here, not in the stored weights, gives every way the same checkpoint.
-            stacked = jnp.arange(len(layers)), jax.tree.map(lambda *x: jnp.stack(x), *layers)
-            if stages:
-                flow = pipelined(scan, stacked, flow, context, config.pipeline_microbatches)
-            else:
-                flow = scan(stacked, flow, context)
-        else:
-            for layer in enumerate(layers):
-                flow = run_one(layer, flow, context)
-                self.sow("intermediates", f"layer_{layer[0]}", flow["hidden"])
-        return flow | {"hidden": self.normalize(flow["hidden"])}
-
-    def embed_tokens(
-        self, tokens: jax.Array, positions: jax.Array, soft: Soft | None = None
-    ) -> tuple[jax.Array, Layout]:
-        shape = self.config.architecture
+    def embed_tokens(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
         x = _look_up(self.token_table, tokens, "vocab").astype(jnp.float32)
-        if soft is not None:
-            x = jnp.where(soft.present[..., None], soft.vectors, x)
-        if shape.rope is None:
+        if self.config.architecture.rope is None:
             x += _look_up(self.position_table, positions, None)
-        layout = Layout(shape.rope.rotation(positions, shape.head_dim) if shape.rope else None)
-        return axes.constrain(x, "batch", "length"), layout
+        return x
 
     def normalize(self, x: jax.Array) -> jax.Array:
         return self.final_norm(x)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        return project(hidden, self.output_table, self.config.dtype)
+        """From [..., width] to [..., vocabulary], one token at a time."""
+        logits = linear(hidden, self.output_table, self.config.dtype)
+        cap = self.config.architecture.logit_softcap
+        return cap * jnp.tanh(logits / cap) if cap else logits
 
     def compute_predictions(self, batch: Batch) -> Batch:
         """`hidden` states, not logits: the loss never holds the logits of a whole batch."""
         row_keys = batch.get("row_keys") if self.config.dropout else None
-        layout = Layout(None, batch.get("segment_ids"))
-        if self.config.architecture.num_experts:
-            layout = layout._replace(real=_occupied(batch))
-        return self._run(
-            batch["inputs"], batch.get("positions"), layout, row_keys, self._soft_inputs(batch)
-        )
+        inputs = batch["inputs"], batch.get("positions"), batch.get("segment_ids"), row_keys
+        call = _Call(real=_occupied(batch))
+        with _call.set(call):
+            hidden = self(*inputs, self._input_embeddings(batch))
+        return {"hidden": hidden, "row_metrics": call.row_metrics}
+
+    def token_logprobs(self, hidden: jax.Array, targets: jax.Array, mask: jax.Array) -> jax.Array:
+        """The log-probability of each target, and zero where `mask` is. It is differentiable, and
+        takes the logits a chunk at a time."""
+        return -self._token_scores(hidden, targets, jnp.float32(mask != 0)).losses
 
     def compute_loss(self, predictions: Batch, batch: Batch) -> tuple[Metrics, Batch]:
-        config, hidden, weights = self.config, predictions["hidden"], batch["weights"]
-        scores = cross_entropy(hidden, self.output_table, batch["targets"], weights, config.dtype)
-        metrics = {
-            "loss": (scores.total, weights.sum()),
-            "token_accuracy": ((scores.correct * weights).sum(), weights.sum()),
-            "tokens": (_occupied(batch).sum(), 1),
-        }
-        if "routing" in predictions:
-            metrics |= router_metrics(
-                predictions["routing"], weights.sum(1), config.balance_loss_weight
-            )
+        """Weights may have either sign; the loss is divided by the sum of their sizes."""
+        config, weights = self.config, batch["weights"]
+        scores, sizes = (
+            self._token_scores(predictions["hidden"], batch["targets"], weights),
+            abs(weights),
+        )
+        sums = {"loss": scores.total, "token_accuracy": (scores.correct * sizes).sum()}
+        for name, values in predictions.get("row_metrics", {}).items():
+            sums[name] = (values * sizes.sum(1)).sum()
+        if config.z_loss:
+            sums["z_loss"] = (jnp.square(scores.log_normalizers) * sizes).sum()
+        factors = {"router_balance": config.balance_loss_weight, "z_loss": config.z_loss}
+        for name in (name for name in factors if name in sums):
+            sums["auxiliary_loss"] = sums.get("auxiliary_loss", 0) + factors[name] * sums[name]
+        metrics: Metrics = {name: (total, sizes.sum()) for name, total in sums.items()}
+        metrics["tokens"] = _occupied(batch).sum(), 1
         return metrics, {"losses": scores.losses, "correct": scores.correct}
 
     def score(self, batch: Batch) -> Batch:
         """The log-probability of each row's weighted targets."""
-        losses = self.compute_loss(self.compute_predictions(batch), batch)[1]["losses"]
-        counts = jnp.count_nonzero(batch["weights"], axis=1)
-        return {"logprob": -losses.sum(1), "num_tokens": counts, "token_logprobs": -losses}
+        hidden, weights = self.compute_predictions(batch)["hidden"], batch["weights"]
+        logprobs = self.token_logprobs(hidden, batch["targets"], weights)
+        counts = jnp.count_nonzero(weights, axis=1)
+        return {"logprob": logprobs.sum(1), "num_tokens": counts, "token_logprobs": logprobs}
 
     def embed(self, batch: Batch) -> Batch:
         """The mean of each row's last hidden states, without those of segment 0, the padding."""
@@ -165,8 +148,98 @@ class Decoder(nn.Module):
         total = jnp.where(real, self.compute_predictions(batch)["hidden"], 0).sum(1)
         return {"embedding": total / jnp.maximum(real.sum(1), 1)}
 
-    def _soft_inputs(self, batch: Batch) -> Soft | None:
+    def _input_embeddings(self, batch: Batch) -> InputEmbeddings | None:
         return None
+
+    def _embed(
+        self,
+        tokens: jax.Array,
+        positions: jax.Array | None,
+        segment_ids: jax.Array | None,
+        row_keys: jax.Array | None,
+        embeddings: InputEmbeddings | None,
+    ) -> tuple[jax.Array, Context]:
+        config, call = self.config, _call.get(_Call())
+        if positions is None:  # A pipeline splits by rows all that the blocks get.
+            rows = len(tokens) if "stage" in axes.open_axes() else 1
+            positions = jnp.tile(jnp.arange(tokens.shape[1]), (rows, 1))
+        x = self.embed_tokens(tokens, positions)
+        if embeddings is not None:
+            is_learned = config.architecture.rope is None
+            offset = _look_up(self.position_table, positions, None) if is_learned else 0
+            x = jnp.where(embeddings.present[..., None], embeddings.vectors + offset, x)
+        x = axes.constrain(x, "batch", "length")
+        x = dropout(x, config.dropout, fold(row_keys, len(config.blocks)))
+
+        options = config.layer_options
+        is_plain = options.remat == "none" and not (options.dropout or call.placement)
+        if is_plain and tuning.recomputes_elementwise(x.size * len(config.blocks)):
+            options = dataclasses.replace(options, remat="elementwise")
+        context = Context(positions, segment_ids, call.real, row_keys, call.placement, {}, options)
+        for attention in config.layers_of(Attention):
+            if attention.rope:
+                context = context.with_rotation(attention.rope, attention.head_dim)
+        return x, context
+
+    def _run_blocks(self, x: jax.Array, context: Context) -> jax.Array:
+        config, names = self.config, self.config.block_names
+        if self.is_initializing() and not self.has_variable("params", names[0]):
+            drawn = stack.init_blocks(
+                config.blocks, self.make_rng("params"), x.shape[-1], config.layer_options
+            )
+            _require_lora_targets(config, drawn)
+            for name, params in zip(names, drawn, strict=True):
+                self.put_variable("params", name, params)
+        params = [nn.unbox(self.get_variable("params", name, {})) for name in names]
+        if context.placement:
+            for name, block, own in zip(names, config.blocks, params, strict=True):
+                x, cache, _ = stack.apply_block(
+                    block, own, x, context, self.get_variable(CACHE, name)
+                )
+                self.put_variable(CACHE, name, cache)
+            return x
+        scans = (
+            tuning.scans_layers(len(names)) if config.scan_layers is None else config.scan_layers
+        )
+        x, _call.get(_Call()).row_metrics = stack.run_blocks(
+            config.blocks,
+            params,
+            x,
+            context,
+            scans and not self.is_mutable_collection("intermediates"),
+            config.pipeline_microbatches,
+            lambda index, x: self.sow("intermediates", names[index], x),
+        )
+        return x
+
+    def _token_scores(self, hidden: jax.Array, targets: jax.Array, weights: Any) -> TokenScores:
+        config, arch = self.config, self.config.architecture
+        if not (self.overrides("logits") or arch.logit_softcap or config.z_loss):
+            return fused_token_scores(hidden, self.output_table, targets, weights, config.dtype)
+        if (
+            self.is_initializing()
+        ):  # `logits` may have weights of its own, which a loop cannot create.
+            self._check_logits(self.logits(hidden[:, :1]), len(hidden))
+        unbound, variables = self.clone(parent=None), self.variables
+
+        def logits(x: jax.Array) -> Any:
+            return unbound.apply(variables, x, method="logits")
+
+        return token_scores(logits, arch.vocab_size, hidden, targets, weights)
+
+    @nn.nowrap
+    def _check_logits(self, logits: jax.Array, rows: int) -> None:
+        if logits.shape != (wanted := (rows, 1, self.config.architecture.vocab_size)):
+            raise UserError(
+                f"{type(self).__name__}.logits must map [..., width] to [..., vocabulary], here "
+                f"{list(wanted)}, not {list(logits.shape)}."
+            )
+
+    # What the loops ask before they compile.
+
+    @nn.nowrap
+    def overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Decoder, method)
 
     @nn.nowrap
     def example_batch(self) -> Batch:
@@ -175,23 +248,26 @@ class Decoder(nn.Module):
 
     @nn.nowrap
     def check_mesh(self, sizes: dict[str, int]) -> None:
-        shape = self.config.architecture
-        if sizes["expert"] > 1 and not shape.num_experts:
+        mixtures = self.config.layers_of(MoE)
+        if sizes["expert"] > 1 and not mixtures:
             raise UserError(
                 f"The mesh's expert axis ({sizes['expert']}) needs experts, and num_experts is 0."
             )
-        axes.require_divides("tensor", sizes["tensor"], shape.num_kv_heads, "key-value heads")
-        axes.require_divides("expert", sizes["expert"], shape.num_experts, "experts")
-        axes.require_divides("stage", sizes["stage"], shape.num_layers, "layers")
+        for mixture in mixtures:
+            axes.require_divides("expert", sizes["expert"], mixture.num_experts, "experts")
+        for attention in self.config.layers_of(Attention):
+            axes.require_divides(
+                "tensor", sizes["tensor"], attention.num_kv_heads, "key-value heads"
+            )
+        if sizes["stage"] > 1:
+            stack.pipeline_pattern(self.config.blocks, sizes["stage"])
 
     @nn.nowrap
     def rows_at_once(self, batch: Batch) -> int | None:
-        """On the CPU, microbatches that stay in the cache are faster and take less memory."""
-        shape = self.config.architecture
-        tokens = max(
-            512, 2**18 // shape.model_dim, 256 * shape.num_experts // shape.experts_per_token
-        )
-        return max(1, tokens // batch["inputs"].shape[1]) if hardware.on_cpu() else None
+        """The rows of a microbatch, or None for as many as there are."""
+        tiles = [256 * m.num_experts // m.experts_per_token for m in self.config.layers_of(MoE)]
+        tokens = tuning.microbatch_tokens(self.config.architecture.model_dim, max(tiles, default=0))
+        return tokens and max(1, tokens // batch["inputs"].shape[1])
 
     @nn.nowrap
     def training_flops(self, batch: Batch) -> float:
@@ -199,35 +275,98 @@ class Decoder(nn.Module):
         length = batch["inputs"].shape[1]
         return length * costs.flops_per_token(self.config.architecture, length)
 
-    @nn.nowrap
-    def _layer_params(self) -> list[Tree]:
-        shape = self.config.architecture
-        names = [f"layer_{index}" for index in range(shape.num_layers)]
-        if not self.has_variable("params", names[0]):
-            # Drawing all layers together compiles in a fraction of the time.
-            x = jnp.zeros((1, 2, shape.model_dim))
-            init = jax.vmap(lambda key: Block(self.config, parent=None).init(key, x, Layout()))
-            stacked = init(jax.random.split(self.make_rng("params"), len(names)))["params"]
-            for index, name in enumerate(names):
-                self.put_variable("params", name, jax.tree.map(itemgetter(index), stacked))
-        return [nn.unbox(self.get_variable("params", name)) for name in names]
+    # What the engine calls. It owns the pages, and knows nothing of the weights but these.
 
     @nn.nowrap
-    def _config_for(self, tokens: int) -> DecoderConfig:
-        """On the CPU, what needs no product or random number is as quickly computed again as
-        fetched. That saves a third of the memory but compiles slower, so small steps do without."""
-        config, shape = self.config, self.config.architecture
-        is_large = tokens * shape.model_dim * shape.num_layers > _LARGE_ON_A_CPU
-        if is_large and hardware.on_cpu() and config.remat == "none" and not config.dropout:
-            return dataclasses.replace(config, remat="elementwise")
-        return config
+    def cache_spec(self) -> list[Tree]:
+        """For each block, an abstract `Store` of one token for each array that it caches."""
+        width, specs = self.config.architecture.model_dim, []
+        for index, block in enumerate(self.config.blocks):
+            specs.append(stack.describe(block, width, True).cache)
+            attention = getattr(block, "attention", None)
+            if attention and not specs[-1].get("attention"):
+                raise UserError(
+                    f"{type(attention).__name__}, the attention of block {index}, caches nothing, "
+                    "so it cannot decode. It must pass its queries, keys and values to "
+                    "meshloop.layers.attend, or keep what it needs with extend_cache."
+                )
+        return specs
 
     @nn.nowrap
-    def _scans(self) -> bool:
-        if self.config.scan_layers is not None:
-            return self.config.scan_layers
-        # On the CPU a scan copies each layer's weights, and compiles no sooner.
-        return self.config.architecture.num_layers > _MOST_UNROLLED_LAYERS and not hardware.on_cpu()
+    def for_decoding(self, context: int, merged: bool) -> Self:
+        """The model for sequences of up to `context` tokens. `merged` weights have no adapters."""
+        config, arch = self.config, self.config.architecture
+        if context > arch.context and not arch.rope:
+            raise UserError(
+                f"decode_context ({context}) exceeds the model's {arch.context} positions."
+            )
+        arch = dataclasses.replace(arch, context=max(context, arch.context))
+        rank = 0 if merged else config.lora_rank
+        return self.clone(
+            config=dataclasses.replace(config, architecture=arch, lora_rank=rank, remat="none")
+        )
+
+    @nn.nowrap
+    def split_params(self, params: Tree) -> SplitParams:
+        names = self.config.block_names
+        outer = {name: part for name, part in params.items() if name not in names}
+        return SplitParams(outer, [params.get(name, {}) for name in names])
+
+    @nn.nowrap
+    def convert(self, params: Tree, dtype: str, block: nn.Module | None) -> Tree:
+        """A block's weights, or else the outer ones, for decoding: in float32 with adapters merged,
+        or with the matrices narrowed and adapters apart, since rounding would erase those."""
+        weights, width = trees.flatten(params), self.config.architecture.model_dim
+        if dtype == "float32":
+            return trees.nest(lora.merged(weights, self.config.lora_scale))
+        names = stack.describe(block, width, True).matrices if block else _TABLES
+        return trees.fill(params, {n: narrowed(x, dtype) for n, x in weights.items() if n in names})
+
+    @nn.nowrap
+    def extend(
+        self,
+        params: SplitParams,
+        cache: list[Tree],
+        tokens: Any,
+        placement: Placement,
+        embeddings: Any,
+    ) -> tuple[jax.Array, list[Tree]]:
+        """Runs `__call__` on new tokens. Returns their hidden states and the extended cache."""
+        names = self.config.block_names
+        variables = {
+            "params": params.outer | dict(zip(names, params.blocks, strict=True)),
+            CACHE: dict(zip(names, cache, strict=True)),
+        }
+        inputs = tokens, self._positions(tokens, placement), None, None, embeddings
+        with _call.set(_Call(placement=placement)):
+            hidden, state = self.apply(variables, *inputs, mutable=[CACHE])
+        return hidden, [state[CACHE][name] for name in names]
+
+    @nn.nowrap
+    def start_extending(
+        self, outer: Tree, tokens: Any, placement: Placement, embeddings: Any
+    ) -> tuple[jax.Array, Context]:
+        """The part of `extend` before the blocks, for an engine that runs each of those as a
+        program of its own and then calls `normalize`, as `__call__` does."""
+        inputs = tokens, self._positions(tokens, placement), None, None, embeddings
+        with _call.set(_Call(placement=placement)):
+            return self.apply({"params": outer}, *inputs, method="_embed")  # type: ignore[return-value]
+
+    @nn.nowrap
+    def _positions(self, tokens: jax.Array, placement: Placement) -> jax.Array:
+        return jnp.minimum(
+            placement.positions(tokens.shape[1]), self.config.architecture.context - 1
+        )
+
+
+def _require_lora_targets(config: DecoderConfig, blocks: list[Tree]) -> None:
+    weights = (
+        [name.split(".") for name in trees.flatten(nn.unbox(blocks))] if config.lora_rank else []
+    )
+    adapted = {parts[-2] for parts in weights if parts[-1] == "lora_a"}
+    for name in set(config.lora_targets) - adapted - set(LORA_TARGETS) if weights else ():
+        linears = {parts[-2] for parts in weights if parts[-1] == "kernel"}
+        raise unknown("entry of lora_targets", name, linears, "It must name a Linear in a block.")
 
 
 def _occupied(batch: Batch) -> jax.Array:

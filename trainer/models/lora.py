@@ -1,5 +1,6 @@
 """Folding low-rank adapters into the weights that they adapt."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,10 @@ import jax.numpy as jnp
 
 ADAPTER = r"\.(lora_[ab]|prefix_key|prefix_value)$"
 """The weights that are added to a trained model, and trained in its place."""
+
+
+def is_adapter(name: str) -> bool:
+    return bool(re.search(ADAPTER, name))
 
 
 def merged(weights: dict[str, Any], scale: float) -> dict[str, Any]:

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..core.contracts import Batch, Metrics
 from ..core.errors import UserError
+from ..core.protocols import Batch, Metrics
+from ..layers import Context, Linear, weight
 from ..layers.dropout import fold
-from ..layers.linear import Linear, weight
-from .block import Block, Layout, make_norm
 from .config import Architecture, DecoderConfig
-from .decoder import Decoder, Soft
+from .decoder import Decoder, InputEmbeddings
 
+_ENCODER_KEYS = 2**20  # Folded into the row keys, to keep them apart from the decoder's layers'.
 ImageShape = tuple[int, int, int]
 
 
@@ -27,19 +27,21 @@ class ImageEncoder(nn.Module):
 
     @nn.compact
     def __call__(self, images: jax.Array, row_keys: jax.Array | None = None) -> jax.Array:
-        config, shape, size = self.config, self.config.architecture, self.patch_size
+        config, arch, size = self.config, self.config.architecture, self.patch_size
         if images.shape[1:] != self.image_shape:
             raise UserError(
                 f"image_shape is {self.image_shape}, but the data has {images.shape[1:]}."
             )
         batch, height, width, _ = images.shape
         x = (images / 127.5 - 1).reshape(batch, height // size, size, width // size, -1)
-        x = x.swapaxes(2, 3).reshape(batch, shape.context, -1)
-        x = Linear(shape.model_dim, ("pixels", "embed"), config.dtype, True, name="patches")(x)
+        x = x.swapaxes(2, 3).reshape(batch, arch.context, -1)
+        x = Linear(arch.model_dim, ("pixels", "embed"), True, dtype=config.dtype, name="patches")(x)
         x += weight(self, "positions", x.shape[1:], (None, "embed"), 0.2)
-        for index in range(shape.num_layers):
-            x, *_ = Block(config, name=f"layer_{index}")(x, Layout(), fold(row_keys, index))
-        return make_norm(shape, "final_norm")(x)
+        for index, (name, block) in enumerate(zip(config.block_names, config.blocks, strict=True)):
+            context = Context(row_keys=row_keys, options=config.layer_options).for_layer(index)
+            with context.active():
+                x = block.copy(name=name)(x, context)
+        return config.norm.copy(name="final_norm")(x)
 
     @nn.nowrap
     def blank(self) -> np.ndarray:
@@ -54,8 +56,8 @@ def make_encoder(
             f"patch_size ({patch_size}) must divide the image's sides, {image_shape[:2]}."
         )
     patches = math.prod(image_shape[:2]) // patch_size**2
-    shape = Architecture(vocab_size=0, context=patches, causal=False, **sizes)  # type: ignore[arg-type]
-    config = DecoderConfig(architecture=shape, dtype=dtype, dropout=dropout, init_std=0.05)
+    arch = Architecture(vocab_size=0, context=patches, causal=False, **sizes)  # type: ignore[arg-type]
+    config = DecoderConfig(architecture=arch, dtype=dtype, dropout=dropout, init_std=0.05)
     return ImageEncoder(config, image_shape, patch_size)
 
 
@@ -101,11 +103,15 @@ class Captioner(Decoder):
     def setup(self) -> None:
         super().setup()
         width = self.config.architecture.model_dim
-        self.projection = Linear(width, ("features", "embed"), self.config.dtype)
+        self.projection = Linear(width, ("features", "embed"), dtype=self.config.dtype)
 
-    def embed_images(self, images: jax.Array) -> jax.Array:
+    @property
+    def image_shape(self) -> ImageShape:
+        return self.encoder.image_shape
+
+    def embed_images(self, images: jax.Array, row_keys: jax.Array | None = None) -> jax.Array:
         """[batch, image_tokens, width], each the mean of as many consecutive patches."""
-        patches = self.encoder(images)
+        patches = self.encoder(images, fold(row_keys, _ENCODER_KEYS))
         if patches.shape[1] % self.image_tokens:
             raise UserError(
                 f"image_tokens ({self.image_tokens}) must divide the {patches.shape[1]} patches."
@@ -113,11 +119,11 @@ class Captioner(Decoder):
         groups = patches.reshape(len(images), self.image_tokens, -1, patches.shape[-1])
         return self.projection(groups.mean(2)).astype(jnp.float32)
 
-    def _soft_inputs(self, batch: Batch) -> Soft:
+    def _input_embeddings(self, batch: Batch) -> InputEmbeddings:
         length = batch["inputs"].shape[1]
         room = ((0, 0), (0, length - self.image_tokens), (0, 0))
-        vectors = jnp.pad(self.embed_images(batch["image"]), room)
-        return Soft(vectors, (jnp.arange(length) < self.image_tokens)[None])
+        vectors = jnp.pad(self.embed_images(batch["image"], batch.get("row_keys")), room)
+        return InputEmbeddings(vectors, (jnp.arange(length) < self.image_tokens)[None])
 
     @nn.nowrap
     def example_batch(self) -> Batch:

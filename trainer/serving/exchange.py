@@ -10,13 +10,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..core.contracts import Record
 from ..core.errors import UserError
-from ..data.tokenizers import Tokenizer
+from ..core.protocols import Record
+from ..data.text.tokenizers import Tokenizer
 from ..inference.generator import TextGenerator
 from ..inference.scheduler import ContextExceeded
 from . import gate
-from .metrics import Metrics
+from .metrics import ServerMetrics
 from .protocol import Call, Refusal
 from .replies import Reply
 from .worker import Order, Worker
@@ -29,8 +29,10 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b
 
 @dataclasses.dataclass
 class Service:
+    """What all of a server's calls share."""
+
     worker: Worker
-    metrics: Metrics
+    metrics: ServerMetrics
     names: list[str]
     """The model's name, then others that it answers to."""
     defaults: Record
@@ -101,6 +103,8 @@ class Exchange(Response):
         least = max(settings.get("min_new_tokens", 0), 1 if fills else _COMPLETION_TOKENS)
         settings.setdefault("max_new_tokens", least)
         try:
+            if call.stream:
+                generator.require_streams()
             requests = [
                 generator.prepare(0, settings | prompt | {"seed": call.seed_value()})
                 for prompt in call.prompts()

@@ -19,7 +19,9 @@ _OF_SCHEDULERS: dict[str, tuple[str, Callable[[Scheduler], int]]] = {
 }
 
 
-class Metrics:
+class ServerMetrics:
+    """The counters and histograms behind /metrics."""
+
     def __init__(self, worker: Worker) -> None:
         self.registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=self.registry)

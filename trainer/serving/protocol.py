@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from ..core.contracts import Record
+from ..core.protocols import Record
 
 MOST_CHOICES = 256
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
@@ -21,6 +21,8 @@ _SAME_NAMES = {"temperature", "top_p", "top_k", "min_p", "stop", "ignore_eos"} |
 
 
 class Refusal(Exception):
+    """An error that the server returns in OpenAI's format."""
+
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
@@ -65,6 +67,8 @@ class _Format(_Strict):
 
 
 class Call(_Strict):
+    """The fields that completions and chat requests share."""
+
     is_chat: ClassVar[bool]
 
     model: str | None = None
@@ -132,6 +136,8 @@ class Call(_Strict):
 
 
 class Completion(Call):
+    """A request to /v1/completions."""
+
     is_chat = False
 
     prompt: str | list[int] | list[str] | list[list[int]]
@@ -181,6 +187,8 @@ class _Message(_Strict):
 
 
 class Chat(Call):
+    """A request to /v1/chat/completions."""
+
     is_chat = True
 
     messages: Annotated[list[_Message], Field(min_length=1, max_length=4096)]

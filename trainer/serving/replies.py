@@ -6,9 +6,9 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from ..core.contracts import Record
-from ..data.tokenizers import Tokenizer
-from ..inference.guides import vocabulary
+from ..core.protocols import Record
+from ..data.text.tokenizers import Tokenizer
+from ..inference.grammar import vocabulary
 from ..inference.requests import Request
 from .protocol import Call, Completion
 

@@ -7,8 +7,8 @@ import threading
 import traceback
 from collections.abc import Callable
 
-from ..core.contracts import Record
-from ..data.tokenizers import Tokenizer
+from ..core.protocols import Record
+from ..data.text.tokenizers import Tokenizer
 from ..inference.generator import TextGenerator
 from ..inference.requests import Answer, Request
 
@@ -37,6 +37,8 @@ class Order:
 
 
 class Worker:
+    """Runs the engines in a thread of its own."""
+
     def __init__(self, source: Source, on_failure: Callable[[], None]) -> None:
         """Compiles every program. `on_failure` is called if the engines cannot be made again."""
         self._on_failure = on_failure

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from ..core import trees
@@ -17,10 +18,13 @@ Named = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Learner:
+    """Turns gradients into new weights. Weights are a flat map from dotted names to arrays."""
+
     learning_rate: float
     num_steps: int
-    optimizer: str = "adamw"
-    schedule: str = "cosine"
+    optimizer: str | optax.GradientTransformation = "adamw"
+    """A name, or any of optax's optimizers with its own learning rate."""
+    schedule: str | optax.Schedule = "cosine"
     warmup_steps: int = 0
     final_lr_fraction: float = 0.1
     weight_decay: float = 0.0
@@ -32,18 +36,35 @@ class Learner:
     """Patterns of the weights that get no gradient and no optimizer state."""
     train_only: str | None = None
     """A pattern outside of which every weight is frozen."""
+    train_also: Sequence[str] = ()
+    """Patterns that are exempt from `train_only`."""
 
-    def trainable(self, names: Iterable[str]) -> list[str]:
+    def __post_init__(self) -> None:
+        if not (isinstance(self.schedule, str) or callable(self.schedule)):
+            raise UserError(
+                f"A schedule must be a function of the step, not {self.schedule!r:.60}."
+            )
+        if not isinstance(self.optimizer, str | optax.GradientTransformation):
+            raise UserError(f"An optimizer must be one of optax's, not {self.optimizer!r:.60}.")
+        if self.train_also and not self.train_only:
+            raise UserError("train_also has no effect without lora_rank or prefix_length.")
+
+    def trainable(self, names: Iterable[str], also: Iterable[str] = ()) -> list[str]:
+        """`also` is exempt from `train_only` too."""
         names = list(names)
-        frozen = {n for pattern in self.freeze for n in trees.matching("freeze", pattern, names)}
-        if self.train_only:
-            names = trees.matching("train_only", self.train_only, names)
-        if frozen.issuperset(names):
+        chosen = set(
+            trees.matching("train_only", self.train_only, names) if self.train_only else names
+        )
+        chosen.update(also, *(trees.matching("train_also", p, names) for p in self.train_also))
+        chosen.difference_update(*(trees.matching("freeze", p, names) for p in self.freeze))
+        if not chosen:
             raise UserError(f"freeze={list(self.freeze)} leaves no weight to train.")
-        return [name for name in names if name not in frozen]
+        return [name for name in names if name in chosen]
 
-    def rate_at(self, step: jax.Array) -> jax.Array:
+    def rate_at(self, step: Any) -> Any:
         """The learning rate of the update that follows `step` completed ones."""
+        if not isinstance(self.schedule, str):
+            return jnp.asarray(self.schedule(step), jnp.float32)
         done = jnp.clip(
             (step - self.warmup_steps) / max(self.num_steps - self.warmup_steps, 1), 0, 1
         )
@@ -59,8 +80,7 @@ class Learner:
         return self.learning_rate * jnp.minimum((step + 1) / (self.warmup_steps + 1), 1) * decay
 
     def direction(self) -> optax.GradientTransformation:
-        """The update at a learning rate of 1. The rate follows the run's own step count, so it
-        stays right when a step is skipped or the optimizer is replaced."""
+        """The named optimizer at a learning rate of 1, such as `optax.adamw(1.0)`."""
         adam = optax.scale_by_adam(self.beta1, self.beta2)
         if self.optimizer == "adamw":
             scale = adam
@@ -74,17 +94,61 @@ class Learner:
             scale = optax.trace(self.beta1) if self.beta1 else optax.identity()
         else:
             raise unknown("optimizer", self.optimizer, ["adamw", "muon", "adafactor", "sgd"])
-        return optax.chain(scale, optax.add_decayed_weights(self.weight_decay, _matrices))
+        decay = optax.add_decayed_weights(self.weight_decay, _matrices)
+        return optax.chain(scale, decay, optax.scale(-1))
+
+    def transformation_for(self, schedule: optax.Schedule) -> optax.GradientTransformation:
+        return optax.chain(self.direction(), optax.scale_by_schedule(schedule))
+
+    def check(self, params: Named) -> None:
+        """Refuses an author's optimizer that would raise the loss. `params` may be abstract."""
+        if not isinstance(self.optimizer, str) or type(self).direction is not Learner.direction:
+            _require_descent(self._optimizer(), params)
+
+    def init(self, params: Named) -> Any:
+        return self._optimizer().init(params)
 
     def update(
-        self, step: jax.Array, params: Named, gradients: Named, state: Any
+        self, step: jax.Array, params: Named, gradients: Named, state: Any, loss: Any = 0.0
     ) -> tuple[Named, Any, jax.Array]:
         """Returns the new weights, the new optimizer state and the norm before clipping."""
         norm = optax.tree.norm(gradients)
         if self.clip_norm:
             gradients = optax.tree.scale(jnp.minimum(1, self.clip_norm / norm), gradients)
-        direction, state = self.direction().update(gradients, state, params)
-        return optax.tree.add_scale(params, -self.rate_at(step), direction), state, norm
+        updates, state = self._optimizer().update(gradients, state, params, value=loss)
+        if isinstance(self.optimizer, str):
+            # By the run's own count, the rate stays right when the optimizer is replaced.
+            updates = optax.tree.scale(self.rate_at(step), updates)
+        return optax.apply_updates(params, updates), state, norm
+
+    def _optimizer(self) -> optax.GradientTransformationExtraArgs:
+        named = isinstance(self.optimizer, str)
+        return optax.with_extra_args_support(self.direction() if named else self.optimizer)
+
+
+def _require_descent(optimizer: optax.GradientTransformationExtraArgs, params: Named) -> None:
+    """Refuses one that lacks optax's minus sign, by trying it on tiny weights of the same names."""
+    zeros = {name: np.zeros((2,) * array.ndim, np.float32) for name, array in params.items()}
+
+    def movement() -> jax.Array:
+        weights = jax.tree.map(jnp.asarray, zeros)
+        state, total = optimizer.init(weights), 0
+        for _ in range(2):  # A warm-up may start at a rate of zero.
+            updates, state = optimizer.update(
+                optax.tree.ones_like(weights), state, weights, value=1.0
+            )
+            total += optax.tree.sum(updates)
+        return jnp.asarray(total)
+
+    try:
+        climbs = jax.jit(movement)() > 0
+    except TypeError, ValueError:  # It takes only the real shapes.
+        return
+    if climbs:
+        raise UserError(
+            "The optimizer moves the weights along the gradient, which would raise the loss. End "
+            "it with optax.scale_by_learning_rate, as optax.adamw does."
+        )
 
 
 def _matrices(params: Named) -> dict[str, bool]:

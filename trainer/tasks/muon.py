@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ..layers.products import product
+from ..kernels.matmul import matmul
 
 Named = dict[str, Any]
 
@@ -53,11 +53,11 @@ def newton_schulz(stack: jax.Array) -> jax.Array:
     a, b, c = _COEFFICIENTS
 
     def step(_: int, x: jax.Array) -> jax.Array:
-        gram = product("nik,njk->nij", x, x, "float32")
+        gram = matmul("nik,njk->nij", x, x, "float32")
         factor = (
-            a * jnp.eye(x.shape[1]) + b * gram + c * product("nik,nkj->nij", gram, gram, "float32")
+            a * jnp.eye(x.shape[1]) + b * gram + c * matmul("nik,nkj->nij", gram, gram, "float32")
         )
-        return product("nik,nkj->nij", factor, x, "float32")
+        return matmul("nik,nkj->nij", factor, x, "float32")
 
     norms = jnp.linalg.norm(stack, axis=(1, 2), keepdims=True)
     return jax.lax.fori_loop(0, _STEPS, step, stack / (norms + 1e-12))

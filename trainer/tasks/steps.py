@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from ..backends.base import Backend
 from ..core import trees
-from ..core.contracts import Batch, Metrics, Tree
+from ..core.protocols import Batch, Metrics, Tree
 from .task import Task, TrainState
 
 Forward = Callable[[Tree, Batch], tuple[Metrics, Batch]]
@@ -20,19 +20,22 @@ def train_step(
 ) -> tuple[TrainState, tuple[Metrics, dict[str, jax.Array]]]:
     learner = task.learner
     assert learner
-    gradients, metrics = gradient_step(task, backend, microbatches, state, batch)
+    gradients, metrics, model_state = gradient_step(task, backend, microbatches, state, batch)
     named, (total, weight) = trees.flatten(state.params), metrics["loss"]
     trainable = {name: named[name] for name in gradients}
-    params, opt_state, norm = learner.update(state.step, trainable, gradients, state.opt_state)
+    params, opt_state, norm = learner.update(
+        state.step, trainable, gradients, state.opt_state, total / _size(weight)
+    )
     # Early on the average follows closely, so that it forgets the initial weights.
     decay = jnp.minimum(learner.ema_decay, (1 + state.step) / (10 + state.step))
     ema = {name: old + (1 - decay) * (params[name] - old) for name, old in state.ema.items()}
 
     finite = jnp.isfinite(norm) & jnp.isfinite(total)
-    params, opt_state, ema = jax.tree.map(
-        functools.partial(jnp.where, finite & (weight > 0)),
-        (params, opt_state, ema),
-        (trainable, state.opt_state, state.ema),
+    has_signal = (weight != 0) | (norm > 0)  # Weights of both signs may add up to zero.
+    params, opt_state, ema, model_state = jax.tree.map(
+        functools.partial(jnp.where, finite & has_signal),
+        (params, opt_state, ema, model_state),
+        (trainable, state.opt_state, state.ema, state.model_state),
     )
     gauges = {"grad_norm": norm, "learning_rate": learner.rate_at(state.step)}
     state = state.replace(
@@ -40,6 +43,7 @@ def train_step(
         params=trees.fill(state.params, params),
         opt_state=opt_state,
         ema=ema,
+        model_state=model_state,
         skipped_steps=state.skipped_steps + ~finite,
         skipped_in_a_row=jnp.where(finite, 0, state.skipped_in_a_row + 1),
     )
@@ -48,29 +52,47 @@ def train_step(
 
 
 def gradient_step(
-    task: Task, backend: Backend, microbatches: int, state: TrainState, batch: Batch
-) -> tuple[dict[str, jax.Array], Metrics]:
-    """Differentiates the sum of the loss and divides once, by the weight of the whole batch. The
-    result therefore does not depend on how rows fall among devices and microbatches."""
-    assert task.learner
+    task: Task,
+    backend: Backend,
+    microbatches: int,
+    state: TrainState,
+    batch: Batch,
+    dropout: bool = True,
+) -> tuple[dict[str, jax.Array], Metrics, Tree]:
+    """The gradients, the metrics and the new model state.
+
+    It differentiates the sum of the loss and divides once, by the weight of the whole batch. The
+    result therefore does not depend on how rows fall among devices and microbatches.
+    """
     named = trees.flatten(state.params)
-    trainable = {name: named[name] for name in task.learner.trainable(named)}
+    trainable = {name: named[name] for name in task.trainable(named)}
     step_key = jax.random.fold_in(jax.random.wrap_key_data(state.rng), state.step)
 
-    def loss_sum(trainable: dict[str, Any], part: Batch) -> tuple[jax.Array, Metrics]:
+    def loss_sum(trainable: dict[str, Any], part: Batch, model_state: Tree) -> tuple[Any, Any]:
         row_keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, part["row_ids"])
-        params = trees.fill(state.params, trainable)
-        metrics, _ = task.forward(params, {**part, "row_keys": row_keys}, row_keys[0])
-        return metrics["loss"][0] + metrics.get("auxiliary_loss", (0, 0))[0], metrics
+        params, bound = (
+            trees.fill(state.params, trainable),
+            task.with_model_state(model_state, True),
+        )
+        part = {**part, "row_keys": row_keys}
+        metrics, _ = bound.forward(params, part, row_keys[0] if dropout else None)
+        total = metrics["loss"][0] + metrics.get("auxiliary_loss", (0, 0))[0]
+        return total, (metrics, bound.model_state)
 
-    def run(part: Batch) -> tuple[Tree, None]:
-        return jax.grad(loss_sum, has_aux=True)(trainable, part), None
+    def run(part: Batch, model_state: Tree) -> tuple[Tree, None, Tree]:
+        gradients, (metrics, updated) = jax.grad(loss_sum, has_aux=True)(
+            trainable, part, model_state
+        )
+        return (gradients, metrics), None, updated
 
-    gradients, metrics = backend.sum(_accumulate(run, batch, backend, microbatches)[0])
-    weight = metrics["loss"][1]
-    return jax.tree.map(
-        lambda gradient: gradient / jnp.where(weight, weight, 1), gradients
-    ), metrics
+    sums, _, model_state = _accumulate(run, batch, state.model_state, backend, microbatches)
+    gradients, metrics = backend.sum(sums)
+    size = _size(metrics["loss"][1])
+    return jax.tree.map(lambda x: x / size, gradients), metrics, backend.average(model_state)
+
+
+def _size(weight: jax.Array) -> jax.Array:
+    return jnp.where(weight, jnp.abs(weight), 1)
 
 
 def forward_step(
@@ -79,22 +101,29 @@ def forward_step(
     """The summed metrics and the per-row outputs of `apply(params, batch)`."""
     forward = jax.jit(functools.partial(apply, params))
 
-    def run(part: Batch) -> tuple[Metrics, Batch]:
+    def run(part: Batch, _: None) -> tuple[Metrics, Batch, None]:
         """Skips a microbatch that is all padding, as at the end of a small set."""
         if microbatches == 1:
-            return forward(part)
-        return jax.lax.cond((part["row_ids"] >= 0).any(), forward, _zeros_for(forward), part)
+            results = forward(part)
+        else:
+            results = jax.lax.cond((part["row_ids"] >= 0).any(), forward, _zeros_for(forward), part)
+        return results[0], results[1], None
 
-    metrics, outputs = _accumulate(run, batch, backend, microbatches)
+    metrics, outputs, _ = _accumulate(run, batch, None, backend, microbatches)
     return backend.sum(metrics), backend.gather(outputs)
 
 
 def _accumulate(
-    run: Callable[[Batch], tuple[Tree, Tree]], batch: Batch, backend: Backend, count: int
-) -> tuple[Tree, Tree]:
-    """Sums the first result of `run` over `count` microbatches, and joins the second by row."""
+    run: Callable[[Batch, Tree], tuple[Tree, Tree, Tree]],
+    batch: Batch,
+    state: Tree,
+    backend: Backend,
+    count: int,
+) -> tuple[Tree, Tree, Tree]:
+    """Over `count` microbatches, sums the first result of `run`, joins the second by row, and
+    passes the third on as the next one's `state`."""
     if count == 1:
-        return run(batch)
+        return run(batch, state)
     shards, run = backend.shards_in_step, jax.jit(run)
 
     # Each microbatch takes some of every shard's rows, so no row moves between devices.
@@ -106,18 +135,19 @@ def _accumulate(
         rest = x.shape[2:]
         return x.reshape(count, shards, -1, *rest).swapaxes(0, 1).reshape(-1, *rest)
 
-    def add(sums: Tree, part: Batch) -> tuple[Tree, Tree]:
-        summed, per_row = run(part)
-        return jax.tree.map(jnp.add, sums, summed), per_row
+    def add(carry: Tree, part: Batch) -> tuple[Tree, Tree]:
+        summed, per_row, state = run(part, carry[1])
+        return (jax.tree.map(jnp.add, carry[0], summed), state), per_row
 
     parts = jax.tree.map(split, batch)
-    zeros, _ = _zeros_for(run)(jax.tree.map(lambda x: x[0], parts))
-    sums, per_row = jax.lax.scan(add, zeros, parts)
-    return sums, jax.tree.map(join, per_row)
+    zeros = _zeros_for(run)(jax.tree.map(lambda x: x[0], parts), state)[0]
+    (sums, state), per_row = jax.lax.scan(add, (zeros, state), parts)
+    return sums, jax.tree.map(join, per_row), state
 
 
-def _zeros_for(function: Callable[[Batch], Tree]) -> Callable[[Batch], Tree]:
-    def zeros(part: Batch) -> Tree:
-        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(function, part))
+def _zeros_for(function: Callable[..., Tree]) -> Callable[..., Tree]:
+    def zeros(*inputs: Tree) -> Tree:
+        shapes = jax.eval_shape(function, *inputs)
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
 
     return zeros

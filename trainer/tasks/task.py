@@ -1,7 +1,9 @@
 """A model with its learner, and the state that training carries from step to step."""
 
+import copy
 import dataclasses
-from typing import Any
+from collections.abc import Collection
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
@@ -9,13 +11,15 @@ import jax.numpy as jnp
 from flax import struct
 
 from ..core import authors, trees
-from ..core.contracts import Batch, Metrics, Tree, WeightSource
 from ..core.errors import UserError
-from ..data.tokenizers import Tokenizer
+from ..core.protocols import Batch, Metrics, Model, Tree, WeightSource
+from ..data.text.tokenizers import Tokenizer
 from .learner import Learner
 
 
 class TrainState(struct.PyTreeNode):
+    """All that training carries from step to step, and that a checkpoint holds."""
+
     step: Any
     params: Tree
     opt_state: Any
@@ -24,34 +28,47 @@ class TrainState(struct.PyTreeNode):
     rng: Any
     skipped_steps: Any
     skipped_in_a_row: Any
+    model_state: Tree = struct.field(default_factory=dict)
+    """The model's collections beside `params`, such as `batch_stats`."""
 
 
 @dataclasses.dataclass(kw_only=True)
 class Task:
+    """A model, and what trains it. Every mode takes the model from here."""
+
     model: Any
-    """A Linen module with `compute_predictions(batch)` and `compute_loss(predictions, batch)`."""
+    """A Linen module that follows the `Model` protocol."""
     learner: Learner | None = None
     tokenizer: Tokenizer | None = None
     pretrained: WeightSource | None = None
+    train_new_weights: bool = True
+    """Whether weights that `pretrained` lacks are trained beside adapters."""
+
+    has_model_state = False
+    model_state: Tree = dataclasses.field(default=None, init=False, repr=False)
+    _updates_state = False
 
     def init_params(self, key: jax.Array, batch: Batch) -> Tree:
         """Fresh weights, each boxed with its logical axis names if it has any."""
-        if not isinstance(self.model, nn.Module):
-            raise UserError(f"A task's model must be a Flax Linen module, not {self.model!r:.60}.")
-        variables = self.model.init(key, batch, method=_forward)
-        if set(variables) - {"summaries"} != {"params"}:
-            raise UserError(f"A model may only have 'params' variables, not {sorted(variables)}.")
-        return variables["params"]
+        return self._init(key, batch)[0]
+
+    def init_model_state(self, key: jax.Array, batch: Batch) -> Tree:
+        return self._init(key, batch)[1]
+
+    def trainable(self, names: Collection[str]) -> list[str]:
+        assert self.learner
+        source = self.pretrained if self.learner.train_only and self.train_new_weights else None
+        return self.learner.trainable(names, set(names) - source.names() if source else ())
 
     def init_state(self, params: Tree, seed: Any) -> TrainState:
         assert self.learner
         named = trees.flatten(params)
-        trainable = {name: named[name] for name in self.learner.trainable(named)}
+        trainable = {name: named[name] for name in self.trainable(named)}
         zero = jnp.zeros((), jnp.int32)
         return TrainState(
             step=zero,
             params=params,
-            opt_state=self.learner.direction().init(trainable),
+            opt_state=self.learner.init(trainable),
             ema=jax.tree.map(jnp.copy, trainable) if self.learner.ema_decay else {},
             rng=jax.random.key_data(jax.random.key(seed)),
             skipped_steps=zero,
@@ -62,12 +79,38 @@ class Task:
         self, params: Tree, batch: Batch, key: jax.Array | None = None
     ) -> tuple[Metrics, Batch]:
         """The metrics and per-row outputs of a batch. Only training passes a dropout `key`."""
-        rngs = None if key is None else {"dropout": key}
-        return self.model.apply({"params": params}, batch, rngs=rngs, method=_forward)
+        rngs, state = None if key is None else {"dropout": key}, self.model_state or {}
+        mutable = list(state) if self._updates_state else []
+        results, updated = self.model.apply(
+            {"params": params, **state}, batch, rngs=rngs, method=_forward, mutable=mutable
+        )
+        if updated:
+            self.model_state = nn.unbox(updated)
+        return results
+
+    def with_model_state(self, state: Tree, training: bool) -> Self:
+        """A copy whose `forward` uses `state` and, in training, replaces its `model_state`."""
+        bound = copy.copy(self)
+        bound.model_state, bound._updates_state = state, training
+        return bound
+
+    def evaluate(self, variables: Tree, batch: Batch) -> tuple[Metrics, Batch]:
+        state = {name: part for name, part in variables.items() if name != "params"}
+        return self.with_model_state(state, training=False).forward(variables["params"], batch)
+
+    def _init(self, key: jax.Array, batch: Batch) -> tuple[Tree, Tree]:
+        if not isinstance(self.model, nn.Module):
+            raise UserError(f"A task's model must be a Flax Linen module, not {self.model!r:.60}.")
+        variables = self.model.init(key, batch, method=_forward)
+        if "params" not in variables:
+            raise UserError(f"{type(self.model).__name__} has no parameters to train.")
+        state = {name: x for name, x in variables.items() if name not in ("params", "summaries")}
+        self.has_model_state = bool(state)
+        return variables["params"], state
 
 
-def _forward(model: nn.Module, batch: Batch) -> tuple[Metrics, Batch]:
-    for method in ("compute_predictions", "compute_loss"):
+def _forward(model: Any, batch: Batch) -> tuple[Metrics, Batch]:
+    for method in () if isinstance(model, Model) else ("compute_predictions", "compute_loss"):
         authors.require_method(model, method, ", which every model needs")
     with authors.in_authors_terms(batch):
         result = model.compute_loss(model.compute_predictions(batch), batch)

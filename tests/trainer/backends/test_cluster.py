@@ -1,5 +1,5 @@
 import pytest
-from meshloop.trainer.backends.cluster import detect
+from meshloop.trainer.distributed.cluster import detect
 
 from meshloop import UserError
 

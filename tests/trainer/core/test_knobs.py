@@ -5,8 +5,9 @@ import warnings
 import pytest
 from meshloop.configs import lm
 from meshloop.registry import load_module
-from meshloop.trainer.core import hardware, values
-from meshloop.trainer.core.runtime import cache_folder, make_runtime
+from meshloop.trainer.config import values
+from meshloop.trainer.config.runtime import cache_folder, make_runtime
+from meshloop.trainer.core import hardware
 
 import meshloop
 

@@ -7,10 +7,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import tokenizers
-from meshloop.trainer.data import chat
-from meshloop.trainer.data.chat_template import template_of
-from meshloop.trainer.data.conversation import Conversation
-from meshloop.trainer.data.tokenizers import from_spec
+from meshloop.trainer.data.text import chat
+from meshloop.trainer.data.text.chat_template import template_of
+from meshloop.trainer.data.text.conversation import Conversation
+from meshloop.trainer.data.text.tokenizers import from_spec
 from support import write_lines
 from text_support import CHATML, TEMPLATE, batches, byte_tokenizer, dataset, hub_tokenizer, segments
 

@@ -7,9 +7,9 @@ import resource
 
 import numpy as np
 import pytest
-from meshloop.trainer.core.runtime import make_runtime
-from meshloop.trainer.data.prompts import PromptSet, is_chat, reference_of
-from meshloop.trainer.data.sources import Source
+from meshloop.trainer.config.runtime import make_runtime
+from meshloop.trainer.data.io.sources import Source
+from meshloop.trainer.data.text.prompts import PromptSet, is_chat, reference_of
 from meshloop.trainer.inference.generator import ROW_SETTINGS
 from support import write_lines
 from text_support import BYTES, batches, dataset, segments

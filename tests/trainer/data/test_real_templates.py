@@ -5,9 +5,9 @@ import random
 import re
 
 import pytest
-from meshloop.trainer.data import chat
-from meshloop.trainer.data.chat_template import template_of
-from meshloop.trainer.data.conversation import Conversation
+from meshloop.trainer.data.text import chat
+from meshloop.trainer.data.text.chat_template import template_of
+from meshloop.trainer.data.text.conversation import Conversation
 from text_support import byte_tokenizer
 
 pytestmark = pytest.mark.extended

@@ -3,9 +3,9 @@ import pathlib
 
 import pytest
 import tokenizers
-from meshloop.trainer.data import corpus
-from meshloop.trainer.data import tokenizers as ours
-from meshloop.trainer.data.sources import pydoc_text
+from meshloop.trainer.data.io.sources import pydoc_text
+from meshloop.trainer.data.text import corpus
+from meshloop.trainer.data.text import tokenizers as ours
 from support import write_lines
 from text_support import BYTES, TEMPLATE, batches, dataset, hub_tokenizer, segments
 

@@ -13,10 +13,10 @@ import safetensors.numpy
 import transformers
 from hub_support import edit_json, write_model, write_tokenizer
 from meshloop.configs import hf
-from meshloop.trainer.data.tokenizers import from_spec
+from meshloop.trainer.data.text.tokenizers import from_spec
 from meshloop.trainer.hub import folder as hub_folder
 from meshloop.trainer.hub import tokenizer as hub_tokenizer
-from meshloop.trainer.inference import guides
+from meshloop.trainer.inference import grammar
 from support import ROOT, Tiny, records, write_lines
 from text_support import CHATML, byte_tokenizer
 from text_support import hub_tokenizer as trained_tokenizer
@@ -98,11 +98,11 @@ def test_a_bare_tokenizer_json_gets_a_stated_eos_and_can_be_served(specials, cap
         tokenizer = read(Tiny(tokenizer=name).tokenizer)
         assert tokenizer.eos_texts == (specials or ["<|endoftext|>"])
         assert tokenizer.eos_texts[0] in capsys.readouterr().err
-        assert guides.vocabulary(tokenizer).eos_token == tokenizer.eos_ids[0]
+        assert grammar.vocabulary(tokenizer).eos_token == tokenizer.eos_ids[0]
     stored_without_one = from_spec(
         {"kind": "hub", "files": {"tokenizer.json": json.dumps(described)}}
     )
-    assert guides.guide_for({"type": "integer"}, stored_without_one).allowed().any()
+    assert grammar.grammar_for({"type": "integer"}, stored_without_one).allowed().any()
 
 
 def test_a_tokenizer_with_another_vocabulary_is_refused():

@@ -9,9 +9,10 @@ import jax
 import numpy as np
 import pytest
 from meshloop.trainer.core.axes import AXES
-from meshloop.trainer.inference import capacity, engine, programs
+from meshloop.trainer.inference import capacity, engine, runner
 from meshloop.trainer.inference.generator import TextGenerator
 from meshloop.trainer.inference.settings import EngineSettings, Sampling
+from meshloop.trainer.kernels import target
 from meshloop.trainer.serving.worker import Order, Worker
 from support import logits_of, random_decoder
 from text_support import BYTES
@@ -99,9 +100,9 @@ def test_a_step_copies_neither_pages_nor_int8_weights():
     """What makes decoding fast on the CPU, which a new XLA could undo without a word."""
     model, params = random_decoder(num_layers=1, head_dim=64, num_heads=16, model_dim=1024)
     made = Engine(model, params, MESH, EngineSettings(decode_slots=8, weight_dtype="int8"))
-    x, layout, placement = made._programs._embed(made.params, *made._batcher.arrays([], 8, 1), None)
-    inputs = made.params["layer_0"], made.init_decode_state().pools[0], x, layout, placement
-    compiled = made._programs._layer.lower(*inputs).compile()
+    x, context = made._runner._start(made.params.outer, *made._batcher.arrays([], 8, 1), None)
+    inputs = made.params.blocks[0], made.init_decode_state().pools[0], x, context
+    compiled = made._runner._blocks[0].lower(*inputs).compile()
     gathered_keys = 8 * 16 * 64 * 64 * 4
     assert compiled.memory_analysis().temp_size_in_bytes < gathered_keys / 2
 
@@ -127,17 +128,23 @@ def test_seeded_samples_do_not_depend_on_slots_neighbours_prefixes_preemption_or
     long = {"prompts": [[1], [2], [3], [4]], **settings, "max_new_tokens": 90}
     assert tokens_of(generate(starved, **long)) == tokens_of(generate(roomy, **long))
     statistics = starved.schedulers[0].statistics
-    assert statistics.preemptions and statistics.guesses_accepted
+    assert statistics.preemptions and statistics.draft_tokens_accepted
+
+
+def test_an_accelerators_forms_give_the_same_tokens(monkeypatch):
+    monkeypatch.setattr(target.Target, "of", lambda device: target.ANY_ACCELERATOR)
+    kind = "window and prefix"
+    assert_greedy(kind, generate(generator_for(kind, decode_context=159, decode_slots=1)))
 
 
 def test_a_growing_pool_and_fused_layers_change_nothing(monkeypatch):
     monkeypatch.setattr(capacity, "_FIRST_CPU_POOL_BYTES", 1)
     monkeypatch.setattr(
-        engine, "programs_for", lambda *arguments: programs.Programs(*arguments, True)
+        engine, "runner_for", lambda *arguments: runner.ModelRunner(*arguments, False)
     )
     generator = generator_for(decode_slots=1)
     assert_greedy("llama", generate(generator))
-    assert generator.schedulers[0].state.pools[0][0].data.shape[1] > 1
+    assert generator.schedulers[0].state.pools[0]["attention"]["keys"].num_pages > 1
 
 
 def test_samples_of_a_prompt_share_its_prefill():

@@ -1,9 +1,9 @@
 import jax
 import numpy as np
 import pytest
-from meshloop.trainer.core import hardware
 from meshloop.trainer.inference import sampling
 from meshloop.trainer.inference.settings import Sampling
+from meshloop.trainer.kernels import target
 
 DRAWS, VOCAB, REAL = 6000, 600, 590
 LOGITS = np.random.default_rng(0).normal(size=VOCAB).astype(np.float32)
@@ -14,8 +14,7 @@ HISTORY = [300, 3, 3]
 @pytest.fixture(scope="module", params=[True, False], ids=["row by row", "all rows together"])
 def sample(request):
     def traced(*arguments):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(hardware, "on_cpu", lambda: request.param)
+        with target.use(target.current() if request.param else target.ANY_ACCELERATOR):
             return sampling.sample(*arguments)
 
     compiled = jax.jit(traced)

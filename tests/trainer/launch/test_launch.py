@@ -7,7 +7,7 @@ import sys
 import kubernetes_validate
 import pytest
 import yaml
-from meshloop.trainer.backends import cluster
+from meshloop.trainer.distributed import cluster
 from support import ROOT
 
 from meshloop import cli, flags

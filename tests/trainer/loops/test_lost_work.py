@@ -87,10 +87,10 @@ def test_two_runs_on_one_output_take_turns(job, same, monkeypatch):
         experiment = Tiny(prompts=["a"] * count, mesh=SHARDED)
         return meshloop.decode(experiment, job, once=True)
 
-    def compute_beside_a_rival(self, weights):
+    def compute_beside_a_rival(self, *arguments):
         computed.append(pool.submit(decode, 9 if same else 3))
         assert second_waits.wait(120)
-        return compute(self, weights)
+        return compute(self, *arguments)
 
     monkeypatch.setattr(console, "say", lambda t: second_waits.set() if "Waiting" in t else say(t))
     monkeypatch.setattr(Decoding, "compute", compute_beside_a_rival)

@@ -5,8 +5,8 @@ import shutil
 import pytest
 from meshloop.trainer.core.errors import RunError
 from meshloop.trainer.inference.generator import TextGenerator
+from meshloop.trainer.job.folder import Job
 from meshloop.trainer.loops.evaluate import Evaluation
-from meshloop.trainer.loops.job import Job
 from support import Tiny, metrics, records, write_lines
 
 import meshloop
@@ -50,7 +50,9 @@ def test_a_prime_sized_set_scores_the_same_at_any_batch_size(job):
 def test_work_is_done_once_unless_the_data_changes(job, monkeypatch):
     computed, compute = [], Evaluation.compute
     monkeypatch.setattr(
-        Evaluation, "compute", lambda self, w: computed.append(w.step) or compute(self, w)
+        Evaluation,
+        "compute",
+        lambda self, w, stop: computed.append(w.step) or compute(self, w, stop),
     )
     experiment = Tiny(eval_files=write_lines("a.jsonl", [{"text": "first"}]))
     assert meshloop.evaluate(experiment, job) == meshloop.evaluate(experiment, job)

@@ -23,7 +23,7 @@ import fiddle as fdl
 import meshloop
 import NAME_helper
 from meshloop.configs import hf
-from meshloop.trainer.data.text import TextDataset
+from meshloop.trainer.data.text.dataset import TextDataset
 
 class Model(meshloop.Decoder):
     def normalize(self, x):

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 import pytest
 from meshloop.configs import lm
+from meshloop.trainer.config.runtime import make_runtime
 from meshloop.trainer.core import trees
-from meshloop.trainer.core.runtime import make_runtime
-from meshloop.trainer.loops.planning import Plan
-from meshloop.trainer.models import decoder
+from meshloop.trainer.kernels import tuning
 from meshloop.trainer.tasks.steps import train_step
+from meshloop.trainer.tools.planning import MemoryPlan
 from support import logits_of, random_decoder
 
 TOKENS = np.random.default_rng(0).integers(0, 256, (2, 20))
@@ -63,7 +63,7 @@ def test_scanning_and_rematerializing_change_neither_weights_nor_gradients():
 
 def compiled_step(seq_len, **knobs):
     experiment = lm.Synthetic(seq_len=seq_len, batch_size=jax.device_count(), **knobs)
-    plan = Plan(experiment, make_runtime(), jax.device_count(), compiles=True)
+    plan = MemoryPlan(experiment, make_runtime(), jax.device_count(), compiles=True)
     tokens = np.zeros((experiment.batch_size, seq_len), np.int32)
     batch = {"inputs": tokens, "targets": tokens, "weights": tokens + np.float32(1)}
     step = functools.partial(train_step, plan.session.task, plan.backend, 1)
@@ -91,7 +91,7 @@ def test_remat_saves_memory():
 
 
 def test_a_large_step_keeps_no_attention_weights_of_long_rows(monkeypatch):
-    monkeypatch.setattr(decoder, "_LARGE_ON_A_CPU", 0)
+    monkeypatch.setattr(tuning, "_LARGE_ON_A_CPU", 0)
     heads, length = 4, 4096
     assert temporary_bytes(length, num_layers=1, num_heads=heads) < heads * length**2 * 4 / 2
 

@@ -16,7 +16,7 @@ def test_adamw_equals_optax_with_the_same_schedule():
         optax.adamw(learner.rate_at, 0.9, 0.99, weight_decay=0.1, mask=decayed),
     )
     ours = theirs = {"a.kernel": jnp.ones((3, 2)), "a.bias": jnp.ones(2)}
-    our_state, their_state = learner.direction().init(ours), reference.init(theirs)
+    our_state, their_state = learner.init(ours), reference.init(theirs)
     for step in range(8):
         gradients = jax.tree.map(lambda x, step=step: jnp.sin(x * step + 1), ours)
         ours, our_state, _ = learner.update(jnp.int32(step), ours, gradients, our_state)
@@ -40,7 +40,7 @@ def test_every_optimizer_descends(optimizer):
     learner = Learner(learning_rate=0.1, num_steps=150, optimizer=optimizer, final_lr_fraction=0)
     goal = {"w.kernel": jax.random.normal(jax.random.key(0), (8, 4)) / 2, "w.bias": jnp.ones(4)}
     params = jax.tree.map(jnp.zeros_like, goal)
-    state, update = learner.direction().init(params), jax.jit(learner.update)
+    state, update = learner.init(params), jax.jit(learner.update)
     for step in range(150):
         params, state, norm = update(step, params, optax.tree.sub(params, goal), state)
     assert norm < 0.1

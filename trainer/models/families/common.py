@@ -4,11 +4,16 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import fiddle as fdl
+
 from ...core.errors import UserError
-from ..config import Architecture
+from ..config import Architecture, block_config
+from ..decoder import Decoder
 
 HubConfig = dict[str, Any]
 
+_OF_THE_OLD_FOLDER = ("auto_map", "transformers_version")
+_REWRITTEN = ("rope_scaling", "layer_types")
 _ACTIVATIONS = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -36,20 +41,35 @@ class Tensor(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Family:
+    """How the models of one Hugging Face `model_type` map onto the decoder."""
+
     model_type: str
     class_name: str
+    """Of its language model in Transformers."""
     read_config: Callable[[HubConfig], Architecture]
-    """Takes a config that Transformers has resolved."""
-    write_config: Callable[[Architecture], HubConfig]
+    """Takes a config that Transformers has resolved. It may return a subclass with more fields."""
     tensors: Callable[[Architecture], list[Tensor]]
-    base_prefix: str
+    write_config: Callable[[Architecture], HubConfig] | None = None
+    """Without it, only models that came from this family can be exported to it."""
+    block: Callable[[fdl.Config, Any, int], fdl.Config] | None = None
+    """Changes the config of the standard block, given the architecture and the block's index."""
+    decoder: type[Decoder] = Decoder
+    base_prefix: str = "model."
     """Files saved from the bare model lack this at the start of each name."""
-    buffers: str
+    buffers: str = r"\.rotary_emb\.inv_freq$"
     """A pattern for tensors that older files hold although they follow from the config."""
 
-    def write(self, shape: Architecture) -> HubConfig:
+    def block_config(self, arch: Architecture, index: int) -> fdl.Config:
+        return self.block(block_config(arch), arch, index) if self.block else block_config(arch)
+
+    def config_for(self, arch: Architecture, original: HubConfig) -> HubConfig | None:
+        """The config.json for an export, which keeps the other settings of `original`."""
+        kept = {key: value for key, value in original.items() if key not in _OF_THE_OLD_FOLDER}
+        if self.write_config is None:
+            return kept if original.get("model_type") == self.model_type else None
+        kept = {key: value for key, value in kept.items() if key not in _REWRITTEN}
         names = {"model_type": self.model_type, "architectures": [self.class_name]}
-        return self.write_config(shape) | names
+        return kept | self.write_config(arch) | names
 
 
 def read_activation(name: str) -> str:
@@ -73,5 +93,5 @@ def unsupported(setting: str, value: Any) -> UserError:
     return UserError(f"config.json sets {setting} to {value!r}, which meshloop does not implement.")
 
 
-def head_tensors(shape: Architecture) -> list[Tensor]:
-    return [] if shape.tie_embeddings else [Tensor("lm_head.weight", ("unembedding",))]
+def head_tensors(arch: Architecture) -> list[Tensor]:
+    return [] if arch.tie_embeddings else [Tensor("lm_head.weight", ("unembedding",))]

@@ -22,25 +22,25 @@ def _read_config(config: HubConfig) -> Architecture:
     )
 
 
-def _write_config(shape: Architecture) -> HubConfig:
+def _write_config(arch: Architecture) -> HubConfig:
     return {
-        "vocab_size": shape.vocab_size,
-        "n_positions": shape.context,
-        "n_layer": shape.num_layers,
-        "n_head": shape.num_heads,
-        "n_embd": shape.model_dim,
-        "n_inner": shape.mlp_dim,
-        "layer_norm_epsilon": shape.norm_epsilon,
-        "activation_function": common.write_activation(shape.activation),
-        "tie_word_embeddings": shape.tie_embeddings,
+        "vocab_size": arch.vocab_size,
+        "n_positions": arch.context,
+        "n_layer": arch.num_layers,
+        "n_head": arch.num_heads,
+        "n_embd": arch.model_dim,
+        "n_inner": arch.mlp_dim,
+        "layer_norm_epsilon": arch.norm_epsilon,
+        "activation_function": common.write_activation(arch.activation),
+        "tie_word_embeddings": arch.tie_embeddings,
     }
 
 
-def _tensors(shape: Architecture) -> list[Tensor]:
+def _tensors(arch: Architecture) -> list[Tensor]:
     tensors = [
         Tensor("transformer.wte.weight", ("embedding",)),
         Tensor("transformer.wpe.weight", ("positions",)),
-        *common.head_tensors(shape),
+        *common.head_tensors(arch),
     ]
 
     def add(theirs: str, ours: list[str], weight: str) -> None:
@@ -50,7 +50,7 @@ def _tensors(shape: Architecture) -> list[Tensor]:
             tensors.append(Tensor(name, weights, transposed=our_part == "kernel"))
 
     add("ln_f", ["final_norm"], "scale")
-    for index in range(shape.num_layers):
+    for index in range(arch.num_layers):
         theirs, ours = f"h.{index}", f"layer_{index}"
         fused = [f"{ours}.attention.{part}" for part in ("query", "key", "value")]
         add(f"{theirs}.ln_1", [f"{ours}.attention_norm"], "scale")
@@ -66,8 +66,8 @@ GPT2 = common.Family(
     "gpt2",
     "GPT2LMHeadModel",
     _read_config,
-    _write_config,
     _tensors,
+    _write_config,
     base_prefix="transformer.",
     buffers=r"\.attn\.(masked_)?bias$",
 )

@@ -43,7 +43,7 @@ def _read_config(model_type: str, config: HubConfig) -> Architecture:
         biases += ("qkv", "out")
     if model_type == "llama" and config.get("mlp_bias"):
         biases += ("mlp",)
-    shape = Architecture(
+    arch = Architecture(
         **{ours: config[theirs] for ours, theirs in _SIZES.items()},
         num_kv_heads=config["num_key_value_heads"] or 0,
         head_dim=config.get("head_dim") or 0,
@@ -58,15 +58,15 @@ def _read_config(model_type: str, config: HubConfig) -> Architecture:
         sliding_window=_read_window(model_type, config),
     )
     if model_type not in _MIXTURES:
-        return shape
+        return arch
     common.require(config, {"decoder_sparse_step": 1, "mlp_only_layers": []})
     is_mixtral = model_type == "mixtral"
     return dataclasses.replace(
-        shape,
+        arch,
         num_experts=config["num_local_experts"],
         experts_per_token=config["num_experts_per_tok"],
         normalize_gates=is_mixtral or config["norm_topk_prob"],
-        mlp_dim=shape.mlp_dim if is_mixtral else config["moe_intermediate_size"],
+        mlp_dim=arch.mlp_dim if is_mixtral else config["moe_intermediate_size"],
     )
 
 
@@ -110,61 +110,61 @@ def _write_rope(rope: Rope) -> HubConfig:
     return {**older, "rope_parameters": parameters}
 
 
-def _write_config(model_type: str, shape: Architecture) -> HubConfig:
+def _write_config(model_type: str, arch: Architecture) -> HubConfig:
     config = {
-        **{theirs: getattr(shape, ours) for ours, theirs in _SIZES.items()},
-        **_write_rope(shape.rope or Rope()),
-        "num_key_value_heads": shape.num_kv_heads,
-        "head_dim": shape.head_dim,
-        "rms_norm_eps": shape.norm_epsilon,
-        "hidden_act": common.write_activation(shape.activation),
-        "tie_word_embeddings": shape.tie_embeddings,
+        **{theirs: getattr(arch, ours) for ours, theirs in _SIZES.items()},
+        **_write_rope(arch.rope or Rope()),
+        "num_key_value_heads": arch.num_kv_heads,
+        "head_dim": arch.head_dim,
+        "rms_norm_eps": arch.norm_epsilon,
+        "hidden_act": common.write_activation(arch.activation),
+        "tie_word_embeddings": arch.tie_embeddings,
     }
     if model_type in _WITH_ATTENTION_BIAS:
-        config["attention_bias"] = "qkv" in shape.biases or "out" in shape.biases
+        config["attention_bias"] = "qkv" in arch.biases or "out" in arch.biases
     if model_type == "llama":
-        config["mlp_bias"] = "mlp" in shape.biases
+        config["mlp_bias"] = "mlp" in arch.biases
     else:
-        config["sliding_window"] = shape.sliding_window
+        config["sliding_window"] = arch.sliding_window
     if model_type.startswith("qwen"):
-        config |= {"use_sliding_window": bool(shape.sliding_window), "max_window_layers": 0}
+        config |= {"use_sliding_window": bool(arch.sliding_window), "max_window_layers": 0}
     if model_type in _MIXTURES:
-        config["num_local_experts"] = shape.num_experts or shape.experts_per_token
-        config["num_experts_per_tok"] = shape.experts_per_token
+        config["num_local_experts"] = arch.num_experts or arch.experts_per_token
+        config["num_experts_per_tok"] = arch.experts_per_token
     if model_type == "qwen3_moe":
         config["num_experts"] = config["num_local_experts"]
-        config |= {"moe_intermediate_size": shape.mlp_dim, "norm_topk_prob": shape.normalize_gates}
+        config |= {"moe_intermediate_size": arch.mlp_dim, "norm_topk_prob": arch.normalize_gates}
     return config
 
 
-def _tensors(model_type: str, shape: Architecture) -> list[Tensor]:
+def _tensors(model_type: str, arch: Architecture) -> list[Tensor]:
     tensors = [
         Tensor("model.embed_tokens.weight", ("embedding",)),
         Tensor("model.norm.weight", ("final_norm.scale",)),
-        *common.head_tensors(shape),
+        *common.head_tensors(arch),
     ]
     norms = {"input_layernorm": "attention_norm", "post_attention_layernorm": "mlp_norm"}
-    if shape.qk_norm:
+    if arch.qk_norm:
         norms |= {
             "self_attn.q_norm": "attention.query_norm",
             "self_attn.k_norm": "attention.key_norm",
         }
-    for index in range(shape.num_layers):
+    for index in range(arch.num_layers):
         theirs, ours = f"model.layers.{index}", f"layer_{index}"
         tensors += [
             Tensor(f"{theirs}.{a}.weight", (f"{ours}.{b}.scale",)) for a, b in norms.items()
         ]
-        if shape.num_experts:
+        if arch.num_experts:
             block, *parts = _MIXTURES[model_type]
             tensors.append(Tensor(f"{theirs}.{block}.gate.weight", (f"{ours}.mlp.router",)))
             for a, b in zip(parts, ("gate", "up", "down"), strict=True):
                 name = f"{theirs}.{block}.experts.{{}}.{a}.weight"
-                tensors.append(Tensor(name, (f"{ours}.mlp.{b}_kernel",), experts=shape.num_experts))
+                tensors.append(Tensor(name, (f"{ours}.mlp.{b}_kernel",), experts=arch.num_experts))
         for a, b, group in _LINEARS:
-            if group == "mlp" and shape.num_experts:
+            if group == "mlp" and arch.num_experts:
                 continue
             tensors.append(Tensor(f"{theirs}.{a}.weight", (f"{ours}.{b}.kernel",)))
-            if group in shape.biases:
+            if group in arch.biases:
                 tensors.append(Tensor(f"{theirs}.{a}.bias", (f"{ours}.{b}.bias",)))
     return tensors
 
@@ -174,10 +174,8 @@ FAMILIES = [
         model_type,
         f"{model_type.title().replace('_', '')}ForCausalLM",
         functools.partial(_read_config, model_type),
-        functools.partial(_write_config, model_type),
         functools.partial(_tensors, model_type),
-        base_prefix="model.",
-        buffers=r"\.rotary_emb\.inv_freq$",
+        functools.partial(_write_config, model_type),
     )
     for model_type in ("llama", "mistral", "qwen2", "qwen3", *_MIXTURES)
 ]

@@ -1,0 +1,179 @@
+"""Each hand-written forward or backward pass, against JAX's, Flax's or Optax's own."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from meshloop.trainer.kernels import attention, grouped_matmul, target, token_logprobs
+from meshloop.trainer.kernels.gpu import attention as cudnn
+from meshloop.trainer.kernels.matmul import linear
+from meshloop.trainer.kernels.quantized import Int8Matrix, narrowed
+from meshloop.trainer.layers.norm import Norm
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+
+
+def assert_same_with_gradients(ours, theirs, *arguments, tolerance=2e-5):
+    def with_gradients(function):
+        def run(*arguments):
+            value, pull_back = jax.vjp(function, *arguments)
+            return value, pull_back(jnp.cos(jnp.arange(value.size)).reshape(value.shape))
+
+        return jax.tree.leaves(jax.jit(run)(*arguments))
+
+    for a, b in zip(with_gradients(ours), with_gradients(theirs), strict=True):
+        np.testing.assert_allclose(a, b, atol=tolerance * np.abs(b).max())
+
+
+@pytest.mark.parametrize(
+    ("length", "window", "packed"),
+    [(7, None, False), (300, None, True), (300, 50, True), (1100, None, True), (1100, 300, False)],
+)
+def test_blockwise_attention_equals_the_fused_kernels_interface(length, window, packed):
+    segments = np.sort(np.random.default_rng(0).integers(0, 4, (2, length))) if packed else None
+    assert_same_with_gradients(
+        lambda *qkv: attention.reference(
+            *qkv, attention.AttentionMask(segments, window), 8**-0.5, "float32"
+        ),
+        lambda *qkv: cudnn.attention(*qkv, segments, window, True, 8**-0.5, "float32", "xla"),
+        normal(2, length, 4, 8),
+        normal(2, length, 2, 8, seed=1),
+        normal(2, length, 2, 8, seed=2),
+    )
+
+
+@pytest.mark.parametrize("chunk", [3, 4, 100])
+@pytest.mark.parametrize("form", ["fused", "reference"])
+def test_chunked_cross_entropy_equals_optax(form, chunk, monkeypatch):
+    monkeypatch.setattr(token_logprobs, "_chunk_length", lambda *_: chunk)
+    targets = np.random.default_rng(0).integers(0, 50, (3, 11))
+    weights = normal(3, 11) * (normal(3, 11, seed=1) > 0) * [[1], [0], [1]]
+    weights = weights.astype(np.float32)
+    hidden, table = normal(3, 11, 8), normal(50, 8)
+
+    def plain(hidden, table):
+        return optax.softmax_cross_entropy_with_integer_labels(hidden @ table.T, targets)
+
+    def ours(hidden, table):
+        if form == "fused":
+            return token_logprobs.fused_token_scores(hidden, table, targets, weights, "float32")
+        return token_logprobs.token_scores(lambda x: x @ table.T, 50, hidden, targets, weights)
+
+    assert_same_with_gradients(
+        lambda *x: ours(*x).total, lambda *x: (plain(*x) * weights).sum(), hidden, table
+    )
+    assert_same_with_gradients(
+        lambda x: ours(x, table).total, lambda x: (plain(x, table) * weights).sum(), hidden
+    )
+    assert_same_with_gradients(
+        lambda *x: ours(*x).losses.at[:, 0].set(0) + ours(*x).total,
+        lambda *x: (plain(*x) * (weights != 0)).at[:, 0].set(0) + (plain(*x) * weights).sum(),
+        hidden,
+        table,
+    )
+    targets[:, ::2] = (hidden @ table.T).argmax(-1)[:, ::2]
+    scores = jax.jit(ours)(hidden, table)
+    np.testing.assert_allclose(scores.losses, plain(hidden, table) * (weights != 0), atol=1e-5)
+    assert (scores.correct == (((hidden @ table.T).argmax(-1) == targets) & (weights != 0))).all()
+
+
+@pytest.mark.parametrize(
+    ("centered", "reference"),
+    [(True, nn.LayerNorm(1e-5, use_bias=False)), (False, nn.RMSNorm(1e-5))],
+)
+def test_norms_equal_flax(centered, reference):
+    assert_same_with_gradients(
+        lambda x, scale: Norm(centered, 1e-5).apply({"params": {"scale": scale}}, x),
+        lambda x, scale: reference.apply({"params": {"scale": scale}}, x),
+        normal(3, 5, 16) + 1,
+        normal(16),
+    )
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_bfloat16_products_accumulate_in_float32(rows):
+    x, matrix = (
+        normal(*shape).astype(jnp.bfloat16).astype(np.float32) for shape in [(rows, 512), (8, 512)]
+    )
+    np.testing.assert_allclose(linear(x, matrix, "bfloat16"), x @ matrix.T, atol=1e-4)
+    assert_same_with_gradients(
+        lambda *a: linear(*a, "bfloat16"), lambda x, m: x @ m.T, x, matrix, tolerance=1e-2
+    )
+
+
+@pytest.mark.parametrize("rows", [1, 8, 20, 100])
+def test_int8_weights_lose_nothing_to_an_outlier_activation(rows):
+    x, matrix = normal(rows, 64), normal(16, 64)
+    x[:, 0], matrix[:, 0], matrix[3] = 200, 0, 0
+    quantized = Int8Matrix.of(matrix)
+    rounded = np.asarray(quantized.values * quantized.scale[:, None])
+    assert np.abs(rounded - matrix).max() <= np.abs(matrix).max() / 250
+    np.testing.assert_allclose(linear(x, quantized, "float32"), x @ rounded.T, atol=0.06)
+
+
+def test_int8_sums_do_not_overflow_on_long_rows():
+    ones = np.ones((2, 50_000), np.float32)
+    np.testing.assert_allclose(linear(ones, Int8Matrix.of(ones), "float32"), 50_000, rtol=3e-3)
+
+
+@pytest.mark.parametrize("choices", ["even", "all on two"])
+def test_experts_drop_no_token_and_equal_running_them_all(choices):
+    picked = np.argsort(normal(2, 40, 5), axis=-1)[..., :2]
+    if choices == "all on two":
+        picked[:] = 1, 3
+
+    def expert(own, x, gate):
+        return jnp.tanh(x @ own["w"].T) * gate
+
+    def ours(stack, x, gates):
+        return grouped_matmul.mix_experts(expert, {"w": stack}, {"w": ()}, x, picked, gates)
+
+    def plain(stack, x, gates):
+        every = jnp.tanh(jnp.einsum("bti,eoi->bteo", x, stack))
+        return jnp.einsum("bteo,btke,btk->bto", every, jax.nn.one_hot(picked, 5), gates)
+
+    assert_same_with_gradients(ours, plain, normal(5, 8, 8), normal(2, 40, 8), normal(2, 40, 2))
+
+
+def test_the_memory_of_long_attention_grows_with_the_length_not_its_square():
+    def temporary_bytes(length):
+        def total(x):
+            return attention.attention(x, x, x, attention.AttentionMask(), 1.0, "float32").sum()
+
+        shape = jax.ShapeDtypeStruct((1, length, 2, 8), np.float32)
+        return jax.jit(jax.grad(total)).lower(shape).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(8192) < 2.2 * temporary_bytes(4096)
+
+
+@pytest.mark.parametrize("length", [300, 1100])
+def test_a_position_bias_equals_jaxs_dense_one(length):
+    distance = np.arange(length)[:, None] - np.arange(length) + length - 1
+    assert_same_with_gradients(
+        lambda bias, *qkv: attention.reference(
+            *qkv, attention.AttentionMask(bias=bias), 0.3, "float32"
+        ),
+        lambda bias, *qkv: jax.nn.dot_product_attention(
+            *qkv, bias[None, :, distance], scale=0.3, is_causal=True
+        ),
+        normal(4, 2 * length - 1),
+        normal(1, length, 4, 8),
+        normal(1, length, 2, 8, seed=1),
+        normal(1, length, 2, 8, seed=2),
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows"), [("float32", 3), ("bfloat16", 3), ("int8", 3), ("int8", 20)]
+)
+def test_the_cpus_forms_of_linear_equal_the_reference(dtype, rows):
+    x, matrix = normal(rows, 64), narrowed(jnp.asarray(normal(16, 64)), dtype)
+    compute = "bfloat16" if dtype == "bfloat16" else "float32"
+    run = jax.jit(linear, static_argnums=2)
+    with target.use(target.ANY_ACCELERATOR):
+        expected = run(x, matrix, compute)
+    np.testing.assert_allclose(run(x, matrix, compute), expected, atol=3e-3)

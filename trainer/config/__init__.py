@@ -1,0 +1,1 @@
+"""Experiments, their knobs, and the settings of one launch."""

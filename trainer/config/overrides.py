@@ -1,0 +1,42 @@
+"""Refuses what an author has written on an experiment but nothing would use."""
+
+from ..core.errors import UserError, nearest
+from .experiment import Experiment
+from .knobs import authored_classes, names_read_by
+
+_OF_A_DECODER = ("block", "attention", "mlp")
+_KNOBS_BEHIND = {
+    "learning_rate_schedule": ("learning_rate", "schedule", "warmup_steps", "final_lr_fraction"),
+    "gradient_transformation": ("optimizer", "beta1", "beta2", "weight_decay"),
+}
+
+
+def refuse_unused(experiment: Experiment) -> None:
+    kind = type(experiment)
+    authored = authored_classes(kind)
+    read = names_read_by(authored)
+    known = {name for base in kind.__mro__ if base not in authored for name in vars(base)}
+    methods = [name for name in known if name[0] != "_" and name not in kind.knobs()]
+    for owner in authored:
+        for name, item in vars(owner).items():
+            if name[0] == "_" or name in known or not callable(item):
+                continue
+            if name in _OF_A_DECODER and name not in names_read_by(authored, without=name):
+                raise UserError(
+                    f"{owner.__name__}.{name} has no effect: only the experiments of the built-in "
+                    "decoder, such as lm.Quickstart, have blocks."
+                )
+            is_defined_here = getattr(item, "__qualname__", "").startswith(f"{owner.__qualname__}.")
+            guess = nearest(name, methods, cutoff=0.8)
+            if name not in read and (guess or not is_defined_here):
+                hint = f"Did you mean '{guess}'?" if guess else "Put layers into block(index)."
+                raise UserError(f"{owner.__name__}.{name} has no effect: nothing reads it. {hint}")
+    own = {name for owner in authored for name in vars(owner)}
+    for name in own.intersection(_OF_A_DECODER, known):
+        if "task" in own and not read & {"task", "blocks"}:
+            raise UserError(
+                f"{kind.__name__}.{name} has no effect: task() does not call super().task()."
+            )
+    for method in own & _KNOBS_BEHIND.keys() - read:
+        for name in experiment.overridden().intersection(_KNOBS_BEHIND[method]) - read:
+            raise UserError(f"{name} has no effect: {kind.__name__}.{method} does not read it.")

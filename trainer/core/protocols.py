@@ -1,0 +1,182 @@
+"""What the loops ask of datasets and what they get from models. Nothing here knows about text."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Protocol, runtime_checkable
+
+from ml_collections import ConfigDict
+
+Tree = Any
+Batch = dict[str, Any]
+"""Arrays that share a leading row axis. A row of zeros must have no weight: it is the padding."""
+
+Metrics = dict[str, tuple[Any, Any]]
+"""Name to (sum, weight). Pairs add up exactly across microbatches, devices and batches.
+
+Training lowers `loss` plus any `auxiliary_loss`. The sum of `tokens`, or else the weight of the
+loss, is the work that throughput counts."""
+
+Record = dict[str, Any]
+
+
+def means(metrics: Metrics) -> dict[str, float]:
+    """The weighted mean of each metric that has a value, and the weight of the loss."""
+    result = {name: float(s) / (abs(float(w)) or 1) for name, (s, w) in metrics.items() if s or w}
+    result.pop("tokens", None)
+    if "loss" in metrics:
+        weight = float(metrics["loss"][1])
+        result["weight"] = int(weight) if weight.is_integer() else weight
+    return result
+
+
+@dataclasses.dataclass(kw_only=True)
+class Dataset(abc.ABC):
+    """A sequence of rows, endless for training, cut into global batches of `batch_size`."""
+
+    name: str
+    batch_size: int
+    is_training: bool = False
+
+    def check(self) -> None:  # noqa: B027
+        """Refuses what is plainly wrong, such as a missing file, without reading the data."""
+
+    def prepare(self, runtime: ConfigDict) -> str:
+        """Checks and caches the data. Returns text that changes whenever the data does."""
+        return ""
+
+    @abc.abstractmethod
+    def batches(self, start: int, rows: range) -> Iterator[Batch]:
+        """Yields the given `rows` of each global batch, from row `start` of the sequence on.
+
+        Each process asks for its own `rows`, which may be none, and gets the same number of
+        batches. The last batch of a finite sequence may come short; the loop pads it.
+        """
+
+    def blank_row(self) -> Batch | None:
+        """One row of the right shapes, if they are known without reading the data."""
+        return None
+
+    def num_batches(self) -> int | None:
+        """For the progress bar, if it is known."""
+        return None
+
+    def report(self, outputs: Iterable[Batch]) -> tuple[dict[str, float], Iterable[Record]]:
+        """Turns the model's per-row outputs, one global batch at a time, into further metrics
+        and a record for each example."""
+        return {}, ()
+
+    def pictures(self, records: list[Record]) -> dict[str, Any]:
+        """uint8 images [height, width, channels] for TensorBoard, given the first records."""
+        return {}
+
+    def for_inference(self) -> Dataset:
+        """The same examples, with no two in one row."""
+        return self
+
+    def first_row_of(self, example: int) -> int:
+        return example
+
+    def records(self, first_example: int, rows: Iterator[Record]) -> Iterator[Record]:
+        """A record for each example from `first_example` on, from each row's labels and outputs."""
+        return ({"id": number, **row} for number, row in enumerate(rows, first_example))
+
+
+class WeightSource(Protocol):
+    """Published weights that a model starts from."""
+
+    def load(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
+        """Given abstract arrays by name, returns those it has values for, in their shardings."""
+
+    def fingerprint(self) -> str:
+        """Text that changes whenever the weights do."""
+
+    def names(self) -> set[str]:
+        """Of the weights that it has values for."""
+
+    def is_bfloat16(self) -> bool:
+        """Whether computing in that dtype rounds none of its matrices."""
+
+
+@runtime_checkable
+class Model(Protocol):
+    """What every model has: a Linen module with these two methods."""
+
+    def compute_predictions(self, batch: Batch) -> Any: ...
+
+    def compute_loss(self, predictions: Any, batch: Batch) -> tuple[Metrics, Batch]:
+        """The metrics, with `loss` among them, and any outputs for each row."""
+
+
+@runtime_checkable
+class HasExampleBatch(Protocol):
+    """A model that can be initialized without reading data."""
+
+    def example_batch(self) -> Batch: ...
+
+
+@runtime_checkable
+class ChecksMesh(Protocol):
+    """A model that refuses a mesh whose axes do not divide it."""
+
+    def check_mesh(self, sizes: dict[str, int]) -> None: ...
+
+
+@runtime_checkable
+class ChoosesMicrobatches(Protocol):
+    """A model that knows how many rows like `batch` a device should take at once."""
+
+    def rows_at_once(self, batch: Batch) -> int | None: ...
+
+
+@runtime_checkable
+class CountsFlops(Protocol):
+    """A model that knows the operations of a training step on one row, for `mfu`."""
+
+    def training_flops(self, batch: Batch) -> float: ...
+
+
+@runtime_checkable
+class ProcessesDecodeOutput(Protocol):
+    """A model that changes each decoded record, on the host."""
+
+    def process_decode_out(self, record: Record) -> Record: ...
+
+
+@runtime_checkable
+class TakesImages(Protocol):
+    """A decoder whose first `image_tokens` inputs stand for an image."""
+
+    image_tokens: int
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]: ...
+
+    def embed_images(self, images: Any) -> Any: ...
+
+
+class Assets:
+    """What an experiment reads from outside to define its model, such as a tokenizer.
+
+    Checkpoints store these values, and put them back before the experiment is built again, so
+    the original files are needed only once.
+    """
+
+    def __init__(self, stored: Mapping[str, Any] | None = None, is_restored: bool = False) -> None:
+        self.values, self.is_restored = dict(stored or {}), is_restored
+        self._built: dict[str, Any] = {}
+
+    def remember(self, name: str, read: Callable[[], Any]) -> Any:
+        """The stored value, or else what `read` returns, which must fit in JSON."""
+        if name not in self.values:
+            self.values[name] = read()
+        return self.values[name]
+
+    def built(self, name: str, read: Callable[[], Any], build: Callable[[Any], Any]) -> Any:
+        """The one object that `build` makes of the remembered value, however many configs ask."""
+        if name not in self._built:
+            self._built[name] = build(self.remember(name, read))
+        return self._built[name]
+
+    def __repr__(self) -> str:
+        return "Assets()"

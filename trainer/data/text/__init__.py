@@ -1,0 +1,1 @@
+"""From rows of text or messages to batches of tokens."""

@@ -1,0 +1,156 @@
+"""The engine's compiled programs. They depend on shapes alone, so new weights reuse them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ..core.axes import logical_axes
+from ..core.protocols import Tree
+from ..kernels import target
+from ..kernels.cpu import compiler
+from ..kernels.page_store import Store
+from ..kernels.paged_attention import Placement
+from ..layers import stack
+from ..models.decoder import Decoder, SplitParams
+from .sampling import Sampled, Slot, sample, score
+
+Pool = Tree
+"""The `Store`s of one block."""
+
+
+@functools.lru_cache(maxsize=16)
+class ModelRunner:
+    """Compiles a model's methods for one mesh.
+
+    With `by_block`, each kind of block is a program of its own, so a deep model compiles as fast
+    as a shallow one. That suits the CPU, where the calls cost nothing beside the work.
+    """
+
+    def __init__(self, model: Decoder, mesh: Mesh, by_block: bool) -> None:
+        self._model, self._mesh, self._by_block = model, mesh, by_block
+        self._target = target.Target.of(mesh.devices.flat[0])
+        self._waits = mesh.size > 1 and self._target.is_cpu
+        self.cache_spec = model.cache_spec()
+        parts, whole = mesh.shape["tensor"], NamedSharding(mesh, PartitionSpec())
+        heads = [store.data.shape[0] for store in stack.stores_of(self.cache_spec)]
+        splits = parts > 1 and all(count % parts == 0 for count in heads)
+        pools = NamedSharding(mesh, PartitionSpec("tensor")) if splits else whole
+        options = compiler.fused_sums() if self._target.is_cpu else None
+        self.forward: Any = self._forward_by_block
+        if by_block:
+            self._start = self._compile(model.start_extending, whole)
+            compiled = {
+                block: self._compile(
+                    functools.partial(_run_block, block), (whole, pools), 1, options
+                )
+                for block in dict.fromkeys(model.config.blocks)
+            }
+            self._blocks = [compiled[block] for block in model.config.blocks]
+        else:
+            self.forward = self._compile(model.extend, (whole, pools), 1, options)
+        self.embed_images = self._compile(self._embed_images, whole)
+        self.logits = self._compile(self._last_logits, whole, options=options)
+        self.score = self._compile(self._score, whole)
+        self.sample = self._compile(self._sample, whole, 0)
+        self.insert = self._compile(self._insert, whole, 0)
+        self.copy_pages = self._compile(self._copy_pages, pools, 0)
+        self.grow = jax.jit(self._grow, out_shardings=pools, static_argnums=1)
+        self.new_store = jax.jit(Store.empty, out_shardings=pools, static_argnums=(0, 1))
+        self.new_slots = jax.jit(self._new_slots, out_shardings=whole, static_argnums=1)
+        self.convert = self._paced(jax.jit(model.convert, static_argnums=(1, 2)))
+
+    def _compile(
+        self,
+        function: Callable[..., Any],
+        outputs: Any,
+        donate: int | None = None,
+        options: Any = None,
+    ) -> Any:
+        def traced(*inputs: Any) -> Any:
+            with target.use(self._target), logical_axes(self._mesh, split_rows=False):
+                return function(*inputs)
+
+        traced.__name__ = getattr(function, "func", function).__name__  # For profiles.
+        return self._paced(
+            jax.jit(traced, out_shardings=outputs, donate_argnums=donate, compiler_options=options)
+        )
+
+    def _paced(self, program: Callable[..., Any]) -> Any:
+        """Simulated devices share a few threads. With many programs queued, those that wait for
+        their turn can take the thread that an earlier one's collective needs, for ever."""
+        return (lambda *inputs: jax.block_until_ready(program(*inputs))) if self._waits else program
+
+    def _forward_by_block(
+        self,
+        params: SplitParams,
+        pools: list[Pool],
+        tokens: Any,
+        placement: Placement,
+        embeddings: Any,
+    ) -> tuple[jax.Array, list[Pool]]:
+        x, context = self._start(params.outer, tokens, placement, embeddings)
+        extended = []
+        for run, own, pool in zip(self._blocks, params.blocks, pools, strict=True):
+            x, pool = run(own, pool, x, context)
+            extended.append(pool)
+        return x, extended
+
+    def _embed_images(self, params: Tree, images: jax.Array) -> Any:
+        return self._model.apply({"params": params}, images, method="embed_images")
+
+    def _logits(self, params: Tree, x: jax.Array) -> Any:
+        """Of what `forward` returned."""
+
+        def logits(model: Decoder) -> jax.Array:
+            return model.logits(model.normalize(x) if self._by_block else x).astype(jnp.float32)
+
+        return self._model.apply({"params": params}, method=logits)
+
+    def _last_logits(self, params: Tree, x: jax.Array, positions: jax.Array) -> jax.Array:
+        """Padded to the rows that sampling takes: it compiles slowly, so it has fewer sizes."""
+        return jnp.pad(self._logits(params, x)[:, 0], ((0, len(positions) - len(x)), (0, 0)))
+
+    def _score(self, params: Tree, x: jax.Array, targets: jax.Array, with_top: Any) -> Sampled:
+        return score(self._logits(params, x), targets, with_top)
+
+    def _sample(
+        self,
+        slots: Slot,
+        logits: jax.Array,
+        tokens: jax.Array,
+        slot_of_row: jax.Array,
+        positions: jax.Array,
+        masks: jax.Array | None,
+    ) -> tuple[Slot, Sampled]:
+        history = slots.history.at[slot_of_row, positions].set(tokens, mode="drop")
+        slots = slots._replace(history=history)
+        return slots, sample(logits, slots, slot_of_row, positions, masks)
+
+    def _insert(self, slots: Slot, index: jax.Array, slot: Slot) -> Slot:
+        return jax.tree.map(lambda rows, row: rows.at[index].set(row), slots, slot)
+
+    def _copy_pages(self, pool: Pool, sources: jax.Array, targets: jax.Array) -> Any:
+        copy = jax.vmap(lambda pages: pages.at[targets].set(pages[sources], mode="drop"))
+        return stack.map_stores(lambda store: store.map_pages(copy), pool)
+
+    def _grow(self, pool: Pool, size: int) -> Any:
+        def pad(pages: jax.Array) -> jax.Array:
+            return jnp.pad(pages, ((0, 0), (0, size - pages.shape[1]), (0, 0), (0, 0)))
+
+        return stack.map_stores(lambda store: store.map_pages(pad), pool)
+
+    def _new_slots(self, slot: Slot, count: int) -> Slot:
+        return jax.tree.map(lambda row: jnp.broadcast_to(row, (count, *row.shape)), slot)
+
+
+def runner_for(model: Decoder, mesh: Mesh) -> Any:
+    is_cpu = target.Target.of(mesh.devices.flat[0]).is_cpu
+    return ModelRunner(model, mesh, is_cpu and not model.overrides("__call__"))
+
+
+def _run_block(block: Any, params: Tree, pool: Pool, x: jax.Array, context: Any) -> Any:
+    return stack.apply_block(block, params, x, context, pool)[:2]

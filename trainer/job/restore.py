@@ -1,0 +1,198 @@
+"""Where training starts: the job's own checkpoint, another's, pretrained weights or fresh ones."""
+
+import dataclasses
+import re
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..checkpoints import format
+from ..checkpoints.manager import clear_unfinished, move_aside
+from ..checkpoints.reader import Checkpoint
+from ..config.experiment import Experiment
+from ..config.knobs import Role
+from ..core import console, files, trees
+from ..core.errors import UserError
+from ..models import lora
+from ..tasks.task import TrainState
+from .finder import CheckpointFinder
+from .folder import Launch
+from .resolve import changed_knobs, resolve
+from .session import Session, require_same_weights, stored_name
+from .summaries import forget_after
+
+
+@dataclasses.dataclass
+class Start:
+    """The checkpoint that training starts from, if any, and what the search for it saw."""
+
+    checkpoint: Checkpoint | None = None
+    is_own: bool = False
+    origin: format.Origin | None = None
+    damaged: list[int] = dataclasses.field(default_factory=list)
+    steps_seen: list[int] = dataclasses.field(default_factory=list)
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+
+def find_start(experiment: Experiment, launch: Launch) -> Start:
+    """Only reads. `clear_the_way` acts on the result, once all else has been checked."""
+    finder = CheckpointFinder(launch)
+    own = CheckpointFinder(
+        dataclasses.replace(launch, restore_checkpoint_dir=None, restore_checkpoint_step=None)
+    )
+    is_elsewhere, step = finder.root != own.root, None if finder.asked == "latest" else finder.asked
+    origin = None
+    if is_elsewhere or step is not None:
+        origin = format.Origin(str(finder.root) if is_elsewhere else None, step)
+    start = Start(origin=origin, steps_seen=own.steps())
+    if start.steps_seen:
+        newest = own.newest(start.damaged.append)
+        is_relaunch = origin == newest.manifest.origin and _is_same_run(experiment, newest)
+        if origin is None or is_elsewhere or is_relaunch:
+            if origin and is_elsewhere and not is_relaunch:
+                console.say(
+                    f"This job has checkpoints of its own, so {finder.root} is not used. "
+                    "To start from there, choose another --job_log_dir."
+                )
+            return dataclasses.replace(
+                start, checkpoint=newest, is_own=True, origin=newest.manifest.origin
+            )
+    if origin:
+        checkpoint = finder.choose(prefer_best=False)[0]
+        return dataclasses.replace(start, checkpoint=checkpoint, is_own=not is_elsewhere)
+    return start
+
+
+def _is_same_run(experiment: Experiment, newest: Checkpoint) -> bool:
+    """Whether this command would have led to that checkpoint, on any devices and at any length."""
+    with console.muted():
+        wanted = resolve(experiment, newest, training=True)
+    knobs = wanted.knobs()
+    return all(
+        name in ("num_train_steps", "microbatches") or Role.LOCAL in knobs[name].roles
+        for name in changed_knobs(wanted, newest)
+    )
+
+
+def clear_the_way(launch: Launch, start: Start) -> None:
+    """Moves aside, and never deletes, the checkpoints that lie ahead of the start."""
+    job = launch.job
+    job.mark_training(finished=False)
+    files.make_folder(job.checkpoints)
+    clear_unfinished(job.checkpoints)
+    for step in format.list_steps(job.checkpoints):
+        if step > start.step:
+            into = job.checkpoints / ("damaged" if step in start.damaged else "superseded")
+            moved = move_aside(format.step_folder(job.checkpoints, step), into)
+            console.say(f"Moved step {step} to {moved}")
+    forget_after(job.summaries, start.step)
+
+
+def initial_state(
+    session: Session, checkpoint: Checkpoint | None, warm_source: Checkpoint | None
+) -> TrainState:
+    layout = state_layout(session)
+    session.backend.require_room(layout)
+    if checkpoint is None:
+        pretrained = session.task.pretrained
+        given = pretrained.load(trees.flatten(layout.params)) if pretrained else {}
+        given |= _warm_weights(session, warm_source) if warm_source else {}
+        state = _fresh_state(session, layout, given)
+        kept = trees.flatten({"model_state": layout.model_state})
+        if warm_source and (kept := {n: x for n, x in kept.items() if warm_source.holds(n, x)}):
+            state = trees.fill(state, warm_source.restore(kept))
+        return state
+
+    wanted = trees.flatten(layout)
+    require_same_weights(checkpoint, trees.flatten(layout.params))
+    afresh = [
+        part
+        for part in ("opt_state", "ema")
+        if not all(checkpoint.holds(name, x) for name, x in wanted.items() if name.startswith(part))
+    ]
+    if checkpoint.manifest.knobs.get("seed") != session.experiment.seed:
+        afresh.append("rng")
+    restored = checkpoint.restore(
+        {n: x for n, x in wanted.items() if n.split(".")[0] not in afresh}
+    )
+    state = trees.fill(layout, restored)
+    if not afresh:
+        return state
+    console.say(f"Starting afresh, since the config has changed: {', '.join(afresh)}.")
+    kept = {name: array for name, array in restored.items() if not name.startswith("params.")}
+    return trees.fill(_fresh_state(session, layout, trees.flatten(state.params)), kept)
+
+
+def state_layout(session: Session) -> TrainState:
+    """The training state as abstract arrays. Optimizer state is sharded like its parameter."""
+    shapes = jax.eval_shape(session.init_state, session.layout, np.uint32(0))
+    weights = trees.flatten(session.layout)
+
+    def lay_out(path: Any, array: Any) -> jax.ShapeDtypeStruct:
+        weight = weights.get(getattr(path[-1], "key", ""))
+        sharding = (
+            weight.sharding
+            if weight and weight.shape == array.shape
+            else session.backend.replicated
+        )
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+    return jax.tree.map_with_path(lay_out, shapes).replace(params=session.layout)
+
+
+def warm_start_source(experiment: Experiment, launch: Launch) -> Checkpoint | None:
+    if not experiment.warm_start_dir:
+        return None
+    flags = {"restore_checkpoint_dir": experiment.warm_start_dir, "restore_checkpoint_step": None}
+    return CheckpointFinder(dataclasses.replace(launch, **flags)).newest()  # type: ignore[arg-type]
+
+
+def _warm_weights(session: Session, source: Checkpoint) -> dict[str, Any]:
+    experiment, wanted = session.experiment, trees.flatten(session.layout)
+    skipped = {
+        n
+        for skip in experiment.warm_start_skip
+        for n in trees.matching("warm_start_skip", skip, wanted)
+    }
+    ours, theirs = experiment.assets.values.get("tokenizer"), source.assets().get("tokenizer")
+    if ours != theirs and "embedding" in wanted.keys() - skipped:
+        raise UserError(
+            f"The tokenizer does not match that of {source.path}. Use the same one, or start the "
+            "embedding afresh with --fdl.warm_start_skip=[embedding]."
+        )
+    renamed: dict[str, str] = {}
+    for pattern, replacement in experiment.warm_start_rules.items():
+        for name in trees.matching("warm_start_rules", pattern, wanted):
+            try:
+                renamed.setdefault(name, re.sub(pattern, replacement, name))
+            except re.error as error:
+                raise UserError(f"warm_start_rules: '{replacement}': {error}.") from None
+    names = {
+        n: stored_name(source, renamed.get(n, n), experiment.use_ema)
+        for n in wanted
+        if n not in skipped
+    }
+    for name, stored in list(names.items()):
+        if lora.is_adapter(name) and stored not in source.manifest.arrays:
+            del names[name]
+        elif not source.holds(stored, wanted[name]):
+            raise UserError(
+                f"{name} needs {stored} of shape {list(wanted[name].shape)}, but {source.path} has "
+                f"{source.manifest.arrays.get(stored, ['none'])[0]}. Rename it with "
+                "warm_start_rules, or list it in warm_start_skip."
+            )
+    restored = source.restore({stored: wanted[name] for name, stored in names.items()})
+    console.say(f"Warm start: {len(names)} of {len(wanted)} weights from {source.path}")
+    # Two weights may come from one, and each needs a buffer of its own to be donated.
+    return {name: restored[stored].copy() for name, stored in names.items()}
+
+
+def _fresh_state(session: Session, layout: TrainState, given: dict[str, Any]) -> TrainState:
+    """The weights come first, so that the optimizer takes the room that drawing them needed."""
+    backend, seed = session.backend, session.experiment.seed
+    params = session.complete(given)
+    return backend.create(session.init_state, layout, params, seed)

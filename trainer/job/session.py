@@ -1,0 +1,259 @@
+"""An experiment, built and laid out on the devices: what every mode starts from."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Collection, Generator, Mapping
+from typing import Any
+
+import fiddle as fdl
+import flax.linen as nn
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from ..backends.base import Backend
+from ..backends.feed import Fed, feed, take_apart
+from ..backends.mesh import make_mesh
+from ..backends.pmap import PmapBackend
+from ..backends.spmd import SpmdBackend
+from ..checkpoints.reader import Checkpoint
+from ..config import overrides
+from ..config.experiment import Experiment
+from ..core import axes, console, trees
+from ..core.arithmetic import cdiv
+from ..core.errors import UserError
+from ..core.protocols import Batch, ChecksMesh, ChoosesMicrobatches, Dataset, HasExampleBatch, Tree
+from ..models import lora
+from ..tasks.learner import Learner
+from ..tasks.task import Task, TrainState
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """A model's weights at one step."""
+
+    step: int
+    id: str
+    params: Tree
+    key: Any
+    """The data of the run's random key."""
+    model_state: Tree = dataclasses.field(default_factory=dict)
+    """The model's collections beside `params`."""
+
+    @property
+    def variables(self) -> Tree:
+        return {"params": self.params, **self.model_state}
+
+
+class Session:
+    """A resolved experiment's task and datasets, built for one backend."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        runtime: ConfigDict,
+        roles: Collection[str],
+        backend: Backend | None = None,
+    ) -> None:
+        """Builds the task and the datasets of the given `roles`: train, eval or decode."""
+        self.experiment, self.runtime = experiment.frozen(), runtime
+        overrides.refuse_unused(experiment)
+        self.backend: Backend = backend or (
+            PmapBackend()
+            if experiment.mesh is None
+            else SpmdBackend(make_mesh(experiment.mesh, experiment.dcn_mesh))
+        )
+        training, evaluation = split_datasets(experiment)
+        self.configs = {
+            "train": training,
+            "eval": evaluation,
+            "decode": list(experiment.decoder_datasets()),
+        }
+        self.configs = {role: configs for role, configs in self.configs.items() if role in roles}
+        self.configs["task"] = [experiment.task()]
+        built = build(self.configs)
+        self.task: Task = built.pop("task")[0]
+        if self.task.learner and "train" in roles:
+            self.task.learner = _with_overrides(self.task.learner, experiment)
+        self.datasets: dict[str, list[Any]] = built
+        for role, datasets in built.items():
+            names = [dataset.name for dataset in datasets]
+            if len(set(names)) < len(names) or not all(
+                n.replace("-", "_").isidentifier() for n in names
+            ):
+                raise UserError(f"The {role} datasets need distinct, plain names, not {names}.")
+            for length in filter(None, (getattr(data, "seq_len", 0) for data in datasets)):
+                axes.require_divides(
+                    "sequence", self.backend.sizes["sequence"], length, "tokens of seq_len"
+                )
+        if isinstance(self.task.model, ChecksMesh):
+            self.task.model.check_mesh(self.backend.sizes)
+
+    @functools.cached_property
+    def layout(self) -> Tree:
+        """The weights as abstract arrays with shardings."""
+        return self.backend.lay_out(jax.eval_shape(self._init_params, np.uint32(0)))
+
+    def init_state(self, params: Tree, seed: Any) -> TrainState:
+        """The state of a run that starts from `params`."""
+        return self.task.init_state(params, seed).replace(model_state=self._init_model_state(seed))
+
+    def complete(self, given: dict[str, Any]) -> Tree:
+        """All the weights: those `given` by name, and fresh ones for the rest."""
+        missing = {n: x for n, x in trees.flatten(self.layout).items() if n not in given}
+
+        def draw(_: None, seed: Any) -> dict[str, Any]:
+            fresh = trees.flatten(nn.unbox(self._init_params(seed)))
+            return {name: fresh[name] for name in missing}
+
+        drawn = self.backend.create(draw, missing, None, self.experiment.seed) if missing else {}
+        return trees.fill(self.layout, given | drawn)
+
+    def feed(self, dataset: Dataset, start: int = 0) -> tuple[Generator[Fed], int]:
+        """The dataset's batches on the devices, and the number of microbatches in each."""
+        rows = cdiv(dataset.batch_size, self.backend.row_shards)
+        count = self.experiment.microbatches
+        if count is None:
+            model, at_once = self.task.model, rows
+            if isinstance(model, ChoosesMicrobatches):
+                at_once = model.rows_at_once(first_row(dataset)) or rows
+            count = min(n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= at_once)
+        return feed(dataset, self.backend, count, start, self.runtime.prefetch_batches), count
+
+    def weights(self, checkpoint: Checkpoint | None, dtype: str | None = None) -> Weights:
+        """For use, not for training: a checkpoint's weights, or else the pretrained ones."""
+        wanted, key = trees.flatten(self.layout), np.array([0, self.experiment.seed], np.uint32)
+        self.backend.require_room(trees.with_float_dtype(wanted, dtype))
+        if checkpoint is None:
+            assert self.task.pretrained
+            loaded = self.task.pretrained.load(trees.with_float_dtype(wanted, dtype))
+            if drawn := [
+                name for name in wanted if name not in loaded and not lora.is_adapter(name)
+            ]:
+                console.say(f"The pretrained model lacks {trees.some(drawn)}, so these are random.")
+            return Weights(*self.identify(None), self.complete(loaded), key)
+        require_same_weights(checkpoint, wanted)
+        names = {name: stored_name(checkpoint, name, self.experiment.use_ema) for name in wanted}
+        rest = {"rng": key, "model_state": jax.eval_shape(self._init_model_state, np.uint32(0))}
+        abstract = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.backend.replicated), rest
+        )
+        by_stored_name = {names[name]: array for name, array in wanted.items()}
+        restored = checkpoint.restore(by_stored_name | trees.flatten(abstract), dtype)
+        params = trees.fill(self.layout, {name: restored[stored] for name, stored in names.items()})
+        rest = trees.fill(rest, restored)
+        return Weights(
+            *self.identify(checkpoint), params, np.asarray(rest["rng"]), rest["model_state"]
+        )
+
+    def identify(self, checkpoint: Checkpoint | None) -> tuple[int, str]:
+        """The step and id that `weights` would have, without reading them."""
+        if checkpoint:
+            return checkpoint.step, checkpoint.manifest.id
+        assert self.task.pretrained
+        return 0, self.task.pretrained.fingerprint()
+
+    def config_of(self, dataset: Any) -> fdl.Config:
+        return next(
+            config
+            for role, built in self.datasets.items()
+            for config, each in zip(self.configs[role], built, strict=True)
+            if each is dataset
+        )
+
+    def describe(self) -> str:
+        count = sum(math.prod(array.shape) for array in jax.tree.leaves(self.layout))
+        return f"{self.experiment.qualified_name()}: {count:,} parameters on {self.backend}"
+
+    def config_text(self) -> str:
+        from fiddle import printing
+
+        knobs = [f"{name} = {value!r}" for name, value in self.experiment.knob_values().items()]
+        configs = [
+            f"# {role}\n{printing.as_str_flattened(config, include_types=False)}"
+            for role, configs in self.configs.items()
+            for config in configs
+        ]
+        return (
+            "\n\n".join([f"# {self.experiment.qualified_name()}\n" + "\n".join(knobs), *configs])
+            + "\n"
+        )
+
+    def _init_params(self, seed: Any) -> Tree:
+        # A stream apart from the one that dropout draws on.
+        return self.task.init_params(jax.random.key(~seed), self._example_batch)
+
+    def _init_model_state(self, seed: Any) -> Tree:
+        if not (self.layout and self.task.has_model_state):  # Laying it out has shown that.
+            return {}
+        return nn.unbox(self.task.init_model_state(jax.random.key(~seed), self._example_batch))
+
+    @functools.cached_property
+    def _example_batch(self) -> Batch:
+        if isinstance(self.task.model, HasExampleBatch):
+            return self.task.model.example_batch()
+        built = self.datasets.get("train") or self.datasets.get("eval")
+        training, evaluation = split_datasets(self.experiment)
+        for dataset in built or build((evaluation + training)[:1]):
+            if not built:
+                dataset.prepare(self.runtime)
+            return first_row(dataset)
+        raise UserError(f"{type(self.task.model).__name__} needs example_batch() for this mode.")
+
+
+def split_datasets(experiment: Experiment) -> tuple[list[fdl.Config], list[fdl.Config]]:
+    configs = list(experiment.datasets())
+    training = [config for config in configs if getattr(config, "is_training", False)]
+    return training, [config for config in configs if not getattr(config, "is_training", False)]
+
+
+def first_row(dataset: Dataset) -> Batch:
+    batch = next(dataset.batches(0, range(1)), None)
+    if batch is None:
+        raise UserError(f"The dataset {dataset.name} is empty.")
+    return take_apart(dataset, batch, 1)[0]
+
+
+def stored_name(checkpoint: Checkpoint, weight: str, use_ema: bool) -> str:
+    has_average = use_ema and f"ema.{weight}" in checkpoint.manifest.arrays
+    return f"ema.{weight}" if has_average else f"params.{weight}"
+
+
+def require_same_weights(checkpoint: Checkpoint, wanted: Mapping[str, Any]) -> None:
+    arrays = checkpoint.manifest.arrays
+    stored = {n.removeprefix("params."): x[0] for n, x in arrays.items() if n.startswith("params.")}
+    reshaped = [
+        f"{name} ({stored[name]} there, {list(x.shape)} here)"
+        for name, x in wanted.items()
+        if stored.get(name, list(x.shape)) != list(x.shape)
+    ]
+    faults = {
+        "It holds weights that this model lacks": [name for name in stored if name not in wanted],
+        "The model needs weights that it lacks": [name for name in wanted if name not in stored],
+        "Their shapes differ in": reshaped,
+    }
+    if found := [f"{fault}: {trees.some(names)}." for fault, names in faults.items() if names]:
+        raise UserError(
+            f"{checkpoint.path}, saved by {checkpoint.manifest.experiment}, does not fit the "
+            f"model's layers. {' '.join(found)}"
+        )
+
+
+def _with_overrides(learner: Learner, experiment: Experiment) -> Learner:
+    """The learner, with the schedule and the optimizer that the experiment overrides, if any."""
+    kind = type(experiment)
+    if kind.learning_rate_schedule is not Experiment.learning_rate_schedule:
+        learner = dataclasses.replace(learner, schedule=experiment.learning_rate_schedule())
+    if kind.gradient_transformation is not Experiment.gradient_transformation:
+        optimizer = experiment.gradient_transformation(learner.rate_at)
+        learner = dataclasses.replace(learner, optimizer=optimizer)
+    return learner
+
+
+def build(configs: Any) -> Any:
+    try:
+        return fdl.build(configs)
+    except UserError as error:
+        # Fiddle raises a stand-in that appends the config's path, which helps no user.
+        raise UserError(str(error).partition("\n\nFiddle context")[0]) from None

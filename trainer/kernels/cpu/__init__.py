@@ -1,0 +1,1 @@
+"""Forms of the kernels that XLA runs faster on a CPU."""

@@ -1,0 +1,1 @@
+"""Forms of the kernels for NVIDIA's GPUs."""

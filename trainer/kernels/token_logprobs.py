@@ -1,0 +1,209 @@
+"""The output projection and each target's loss, a chunk of tokens at a time.
+
+The logits of a whole batch are never held, and chunks without weight, such as prompts and
+padding, are never computed. `token_scores` is the reference, for any function that gives logits.
+`fused_token_scores`, for a plain matrix, takes the gradient while the logits are still there.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.sharding import PartitionSpec
+
+from ..core import axes
+from ..core.arithmetic import cdiv
+from . import target
+from .matmul import linear, matmul
+
+_LOGITS_IN_A_CPU_CHUNK = 2**23
+_LEAST_TOKENS_IN_A_CPU_CHUNK = 256
+_TOKENS_IN_AN_ACCELERATOR_CHUNK = 8192
+
+
+class TokenScores(NamedTuple):
+    """All but `total` are [batch, time], and zero where there is no weight."""
+
+    total: jax.Array
+    """The weighted sum of the losses."""
+    losses: jax.Array
+    correct: jax.Array
+    """Whether the target is the likeliest token."""
+    log_normalizers: Any = None
+    """The log of the softmax's denominator. The fused form does not give it."""
+
+
+def token_scores(
+    logits_of: Callable[[jax.Array], jax.Array],
+    vocab_size: int,
+    hidden: jax.Array,
+    targets: jax.Array,
+    weights: jax.Array,
+) -> TokenScores:
+    """`hidden` is [batch, time, width]. The backward pass computes each chunk's logits again."""
+
+    def score(x: jax.Array, token: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
+        logits = logits_of(x).astype(jnp.float32)
+        norm = jax.nn.logsumexp(logits, axis=-1)
+        chosen = jnp.take_along_axis(logits, token[..., None], axis=-1)[..., 0]
+        found = norm - chosen, chosen == logits.max(-1), norm
+        return tuple(jnp.where(weight != 0, each, jnp.zeros_like(each)) for each in found)
+
+    def skip(x: jax.Array, token: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
+        return jnp.zeros(token.shape), jnp.zeros(token.shape, bool), jnp.zeros(token.shape)
+
+    @jax.checkpoint
+    def score_chunk(part: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        return jax.lax.cond((part[2] != 0).any(), score, skip, *part)
+
+    def run(chunk: int, *arrays: jax.Array) -> TokenScores:
+        parts = tuple(x.reshape(len(x), -1, chunk, *x.shape[2:]).swapaxes(0, 1) for x in arrays)
+        found = [x.swapaxes(0, 1).reshape(len(hidden), -1) for x in jax.lax.map(score_chunk, parts)]
+        return TokenScores((found[0] * arrays[2]).sum(), *found)
+
+    return _in_chunks(run, vocab_size, hidden, targets, jnp.asarray(weights))
+
+
+def fused_token_scores(
+    hidden: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array, dtype: str
+) -> TokenScores:
+    """`table` is [vocabulary, width]. A gradient through `total` costs no second pass."""
+
+    def on_own_tokens(hidden: jax.Array, table: jax.Array, *arrays: jax.Array) -> TokenScores:
+        table = axes.constrain(table, "vocab", None)
+
+        def run(chunk: int, hidden: jax.Array, *arrays: jax.Array) -> TokenScores:
+            return _scores(dtype, chunk, hidden, table, *arrays)
+
+        scores = _in_chunks(run, len(table), hidden, *arrays)
+        return scores._replace(total=scores.total.reshape(1, 1))
+
+    tokens = axes.spec_of(targets.shape, "batch", "scored_length")
+    inputs = tokens, PartitionSpec(), tokens, tokens
+    scores = axes.per_shard(on_own_tokens, inputs, tokens)(hidden, table, targets, weights)
+    return scores._replace(total=scores.total.sum())
+
+
+def _in_chunks(
+    run: Callable[..., TokenScores],
+    vocab_size: int,
+    hidden: jax.Array,
+    targets: jax.Array,
+    weights: jax.Array,
+) -> TokenScores:
+    """Calls `run` with a chunk's length, and with the weighted tokens at the front of each row."""
+    batch, length = targets.shape
+    chunks = cdiv(length, _chunk_length(batch, vocab_size))
+    chunk = cdiv(length, chunks)
+    if chunks == 1:
+        return run(chunk, hidden, targets, weights)
+    padded = [
+        jnp.pad(x, [(0, 0), (0, chunks * chunk - length)] + [(0, 0)] * (x.ndim - 2))
+        for x in (hidden, targets, weights)
+    ]
+    order = jnp.argsort(padded[2] == 0, axis=1, stable=True)
+    take = jax.vmap(lambda row, indices: row.at[indices].get(unique_indices=True))
+    total, *per_token = run(chunk, *(take(x, order) for x in padded))
+    back = jnp.argsort(order, axis=1)[:, :length]
+    return TokenScores(total, *jax.tree.map(lambda x: take(x, back), per_token))
+
+
+def _chunk_length(batch: int, vocab_size: int) -> int:
+    tokens = _TOKENS_IN_AN_ACCELERATOR_CHUNK
+    if target.current().is_cpu:
+        tokens = max(_LOGITS_IN_A_CPU_CHUNK // vocab_size, _LEAST_TOKENS_IN_A_CPU_CHUNK)
+    return max(1, tokens * axes.open_axes().get("tensor", 1) // batch)
+
+
+def _sweep(
+    dtype: str,
+    chunk: int,
+    hidden: jax.Array,
+    table: jax.Array,
+    targets: jax.Array,
+    weights: jax.Array,
+    wanted: tuple[bool, bool] = (False, False),
+    scored: jax.Array | None = None,
+) -> tuple[TokenScores, tuple[Any, Any]]:
+    """Also computes the `wanted` gradients, of `hidden` and `table`, while the logits are there.
+    Where `scored` is given, it tells how far each row must be read, since a weight may be zero."""
+    narrow = table.astype(dtype)
+
+    def add_chunk(start: Any, size: int, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        losses, correct, d_hidden, d_table = carry
+        x, token, weight = (
+            jax.lax.dynamic_slice_in_dim(array, start, size, axis=1).reshape(-1, *array.shape[2:])
+            for array in (hidden, targets, weights)
+        )
+
+        def put(whole: jax.Array, part: jax.Array) -> jax.Array:
+            part = part.reshape(len(whole), size, *whole.shape[2:])
+            return jax.lax.dynamic_update_slice_in_dim(whole, part, start, axis=1)
+
+        logits = linear(x, narrow, dtype)
+        best = logits.max(-1)
+        chosen = jnp.take_along_axis(logits, token[:, None], axis=1)[:, 0]
+        exponentials = jnp.exp(logits - best[:, None])
+        norm = exponentials.sum(-1)
+        losses = put(losses, jnp.where(weight != 0, jnp.log(norm) + best - chosen, 0))
+        correct = put(correct, (chosen == best) & (weight != 0))
+        is_target = jnp.arange(len(table)) == token[:, None]
+        d_logits = exponentials * (weight / norm)[:, None] - is_target * weight[:, None]
+        if wanted[0]:
+            d_hidden = put(d_hidden, matmul("nv,vd->nd", d_logits, narrow, dtype))
+        if wanted[1]:
+            d_table += matmul("nv,nd->vd", d_logits, x, dtype)
+        return losses, correct, d_hidden, d_table
+
+    carry = (
+        jnp.zeros(targets.shape),
+        jnp.zeros(targets.shape, bool),
+        jnp.zeros(hidden.shape) if wanted[0] else None,
+        jnp.zeros(table.shape) if wanted[1] else None,
+    )
+
+    def add_chunks(first: Any, size: int, count: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        return jax.lax.fori_loop(0, count, lambda n, c: add_chunk(first + n * size, size, c), carry)
+
+    needed = ((weights if scored is None else scored) != 0).sum(1).max()
+    small = max(1, chunk // 8)
+    if chunk == targets.shape[1]:
+        carry = add_chunk(0, chunk, carry)
+    elif wanted[1]:  # Each chunk adds to the whole of the table's gradient, so none is small.
+        carry = add_chunks(0, chunk, cdiv(needed, chunk), carry)
+    else:
+        whole = (needed + chunk // 4) // chunk
+        carry = add_chunks(0, chunk, whole, carry)
+        carry = add_chunks(whole * chunk, small, cdiv(needed - whole * chunk, small), carry)
+    losses, correct, d_hidden, d_table = carry
+    return TokenScores((losses * weights).sum(), losses, correct), (d_hidden, d_table)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _scores(dtype: str, chunk: int, *arrays: Any) -> TokenScores:
+    return _sweep(dtype, chunk, *arrays)[0]
+
+
+def _forward(dtype: str, chunk: int, *arguments: Any) -> tuple[TokenScores, Any]:
+    hidden, table, targets, weights = arguments
+    arrays = hidden.value, table.value, targets.value, weights.value
+    scores, gradients = _sweep(dtype, chunk, *arrays, (hidden.perturbed, table.perturbed))
+    return scores, (gradients, arrays, scores.losses if weights.perturbed else None)
+
+
+def _backward(dtype: str, chunk: int, saved: Any, outer: TokenScores) -> tuple[Any, ...]:
+    gradients, (hidden, table, targets, weights), losses = saved
+    scale = 0.0 if isinstance(outer.total, SymbolicZero) else outer.total
+    if isinstance(outer.losses, SymbolicZero):
+        gradients = jax.tree.map(lambda gradient: gradient * scale, gradients)
+    else:  # Each token's share is known only now, so the logits are computed again.
+        shares = scale * weights + jnp.where(weights != 0, outer.losses, 0)
+        wanted = gradients[0] is not None, gradients[1] is not None
+        gradients = _sweep(dtype, chunk, hidden, table, targets, shares, wanted, weights)[1]
+    return *gradients, None, None if losses is None else losses * scale
+
+
+_scores.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -1,0 +1,76 @@
+"""What every layer of a block may need beside its input."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+from flax import struct
+
+from ..kernels.paged_attention import Placement
+from .dropout import fold
+from .rope import Rope, Rotation
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """How layers are initialized, adapted and run. These are the same for the whole model, so no
+    layer has to pass them on."""
+
+    dtype: str = "float32"
+    dropout: float = 0.0
+    init_std: float = 0.02
+    output_std: float = 0.02
+    """Of the weights that add to the residual stream."""
+    lora_rank: int = 0
+    lora_scale: float = 1.0
+    lora_targets: tuple[str, ...] | None = None
+    """Names of `Linear` layers; None is all of them."""
+    prefix_length: int = 0
+    remat: str = "none"
+    describing: bool = False
+    """In an abstract run, in which layers declare their caches and their matrices."""
+
+
+class Context(struct.PyTreeNode):
+    """Where the tokens of a batch stand. Arrays are [batch, time], or [1, time] if rows agree."""
+
+    positions: Any = None
+    segment_ids: Any = None
+    """For packed rows: tokens attend only within their own segment."""
+    real: Any = None
+    """False for padding."""
+    row_keys: Any = None
+    """[batch] random keys, for dropout. Only training has them."""
+    placement: Placement | None = None
+    """Which pages each row reads and writes. Only decoding has it."""
+    rotations: dict[str, Rotation] = struct.field(default_factory=dict)
+    options: Options = struct.field(pytree_node=False, default=Options())
+
+    def rotation(self, rope: Rope, head_dim: int) -> Rotation:
+        """The cosines and sines for these positions."""
+        return self.rotations.get(repr((rope, head_dim))) or rope.rotation(self.positions, head_dim)
+
+    def with_rotation(self, rope: Rope, head_dim: int) -> Self:
+        """Computes them once for all layers."""
+        shared = {repr((rope, head_dim)): self.rotation(rope, head_dim)}
+        return self.replace(rotations=self.rotations | shared)
+
+    def for_layer(self, index: int | jax.Array) -> Self:
+        """With random keys of that layer's own."""
+        return self.replace(row_keys=fold(self.row_keys, index))
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with _active.set(self):
+            yield
+
+
+_active: contextvars.ContextVar[Context] = contextvars.ContextVar("context")
+
+
+def current_context() -> Context:
+    """That of the block that is running, for layers that are called with their input alone."""
+    return _active.get(None) or Context()

@@ -1,0 +1,76 @@
+"""A mixture of experts in place of a block's MLP: the router, and how evenly it routes."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from ..core.protocols import Tree
+from ..kernels.grouped_matmul import mix_experts
+from ..kernels.matmul import linear
+from .activations import Activation, activate
+from .context import current_context
+from .linear import matrix, weight
+
+
+class MoE(nn.Module):
+    """From [batch, time, width] to the same. Each token takes its likeliest experts, which are
+    MLPs without biases. No token is dropped."""
+
+    hidden_dim: int
+    num_experts: int
+    experts_per_token: int = 2
+    activation: Activation = "silu"
+    gated: bool = True
+    normalize_gates: bool = True
+    """Whether the chosen experts' probabilities are scaled to add up to 1."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        context = current_context()
+        options, count, width = context.options, self.num_experts, x.shape[-1]
+        # Always in float32, since rounding would change which experts are chosen.
+        router = weight(self, "router", (count, width), (None, "embed"), width**-0.5)
+        probs = jax.nn.softmax(linear(x, router, "float32"))
+        chosen = _largest(probs, self.experts_per_token)
+        gates = (chosen * probs[..., None, :]).sum(-1)
+        if self.normalize_gates:
+            gates /= gates.sum(-1, keepdims=True)
+        real = jnp.ones(x.shape[:2]) if context.real is None else context.real
+        for name, value in _router_metrics(probs, chosen, real).items():
+            self.sow("row_metrics", name, value)
+
+        ups = ("gate", "up") if self.gated else ("up",)
+        up = (count, self.hidden_dim, width), ("experts", "mlp", "embed"), options.init_std
+        down = (count, width, self.hidden_dim), ("experts", "embed", "mlp"), options.output_std
+        weights = {name: matrix(self, f"{name}_kernel", *up) for name in ups}
+        weights["down"] = matrix(self, "down_kernel", *down)
+        axes = dict.fromkeys(ups, ("experts", "mlp", None)) | {"down": ("experts", None, "mlp")}
+        activation, dtype = self.activation, options.dtype
+
+        def expert(own: Tree, x: jax.Array, gate: jax.Array) -> jax.Array:
+            y = activate(activation, *(linear(x, own[name], dtype) for name in ups))
+            return linear(y * gate, own["down"], dtype)
+
+        return mix_experts(expert, weights, axes, x, chosen.argmax(-1), gates)
+
+
+def _largest(probs: jax.Array, count: int) -> jax.Array:
+    """One-hot, [..., count, experts]. Unlike `top_k`, the compiler can split this by rows."""
+    chosen = []
+    for _ in range(count):
+        chosen.append(jax.nn.one_hot(probs.argmax(-1), probs.shape[-1], dtype=bool))
+        probs = jnp.where(chosen[-1], -1, probs)
+    return jnp.stack(chosen, axis=-2)
+
+
+def _router_metrics(probs: jax.Array, chosen: jax.Array, real: jax.Array) -> dict[str, jax.Array]:
+    """Balance is measured within each row. A product of means over the whole batch would change
+    with the way in which rows fall among devices and microbatches."""
+    share = (real / jnp.maximum(real.sum(1, keepdims=True), 1))[..., None]
+    load = (chosen.mean(2) * share).sum(1) * probs.shape[-1]
+    entropy = jax.scipy.special.entr(jax.lax.stop_gradient(probs))
+    return {
+        "router_balance": (load * (probs * share).sum(1)).sum(-1),
+        "router_peak_load": load.max(-1),
+        "router_entropy": (entropy * share).sum((1, 2)),
+    }

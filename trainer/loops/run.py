@@ -1,0 +1,241 @@
+"""A training run: what it starts from, its state, and how it saves and evaluates that."""
+
+import contextlib
+import functools
+import time
+import uuid
+from collections.abc import Callable
+
+from ..checkpoints.format import Damaged, Manifest, step_folder
+from ..checkpoints.manager import Checkpointer
+from ..checkpoints.reader import Checkpoint
+from ..checkpoints.retention import Retention, parse_duration
+from ..config.experiment import Experiment
+from ..config.knobs import Role
+from ..core import console, files, trees
+from ..core.errors import UserError, unknown
+from ..core.hook import Hook
+from ..core.protocols import CountsFlops, Record
+from ..data.io.sources import PYDOC
+from ..distributed import processes
+from ..job import resolve, restore
+from ..job.folder import Launch
+from ..job.passes import Pass
+from ..job.session import Session, Weights, first_row
+from .best import Best
+from .decode import decodings
+from .evaluate import evaluations
+from .meter import Meter
+
+
+class Run:
+    """What the loop and its hooks share."""
+
+    def __init__(self, experiment: Experiment, launch: Launch) -> None:
+        """Checks and builds everything, and writes nothing in the job folder."""
+        self.launch, self.job = launch, launch.job
+        self.start = restore.find_start(experiment, launch)
+        checkpoint = self.start.checkpoint
+        warm_source = None if checkpoint else restore.warm_start_source(experiment, launch)
+        self.experiment = experiment = resolve.resolve(
+            experiment, checkpoint, training=True, warm_source=warm_source
+        )
+        self._overridden = experiment.overridden()
+        if checkpoint:
+            self._overridden |= experiment.knobs().keys() & checkpoint.manifest.overridden
+            fixed = (Role.WEIGHTS, Role.RUN) if self.start.is_own else (Role.WEIGHTS,)
+            if not launch.allow_config_change:
+                resolve.refuse_changes(checkpoint, resolve.changes(experiment, checkpoint, *fixed))
+
+        self.best = Best(experiment)
+        roles = ["train", "eval", *["decode"] * launch.decode_during_train]
+        self.session = session = Session(experiment, launch.runtime, roles)
+        self._retention = Retention(
+            experiment.save_max_to_keep,
+            parse_duration("save_keep_interval_duration", experiment.save_keep_interval_duration),
+            experiment.save_best,
+            launch.checkpoint_todelete_subdir,
+        )
+        if session.task.learner is None:
+            raise UserError(f"The task of {experiment.qualified_name()} has no learner.")
+        for dataset in session.datasets["eval"]:
+            dataset.check()
+        (self.data,) = session.datasets["train"]
+        self._fingerprint = self.data.prepare(launch.runtime)
+        self.step, self.position = self.start.step, 0
+        self.is_stopping = self.must_save = self._was_told_to_finish = self._lost_its_text = False
+        self.check_stop: Callable[[], None] = lambda: None
+        if checkpoint:
+            self._continue_from(checkpoint.manifest)
+
+        evaluates = launch.eval_on_test or self.best.is_wanted
+        self.evaluations = evaluations(session, launch) if evaluates else []
+        self.decodings = decodings(session, launch) if launch.decode_during_train else []
+        self.decode_interval = experiment.decode_interval_steps or experiment.eval_interval_steps
+        self.hooks = [*map(_checked, experiment.hooks()), *launch.hooks]
+        named = trees.flatten(session.layout)
+        session.task.learner.check({name: named[name] for name in session.task.trainable(named)})
+        self.state = restore.initial_state(session, checkpoint, warm_source)
+        self._saved_step = self.step if self.start.is_own else None
+        self._launch_id = processes.on_leader(lambda: uuid.uuid4().hex)
+        self._results: Record = {}
+
+    @property
+    def is_finished(self) -> bool:
+        is_at_the_end = self.step >= self.experiment.num_train_steps
+        return is_at_the_end or self._was_told_to_finish or self.best.is_out_of_patience
+
+    def is_due(self, interval: int) -> bool:
+        return self.step % interval == 0 or self.is_finished
+
+    def finish(self) -> None:
+        """Ends training after this step, as if it were the last. Every process must call it."""
+        self._was_told_to_finish = True
+
+    @functools.cached_property
+    def meter(self) -> Meter:
+        model, flops = self.session.task.model, None
+        if isinstance(model, CountsFlops):
+            flops = model.training_flops(first_row(self.data)) * self.data.batch_size
+        most_skipped = min(self.experiment.max_skipped_steps, self.experiment.num_train_steps)
+        return Meter(self.launch.started_at, flops, most_skipped)
+
+    @functools.cached_property
+    def config_text(self) -> str:
+        return self.session.config_text()
+
+    def open_folder(self, stack: contextlib.ExitStack) -> None:
+        """Readies the job folder for this run's checkpoints."""
+
+        def prepare() -> None:
+            restore.clear_the_way(self.launch, self.start)
+            files.write_text(self.job.folder / "model_params.txt", self.config_text)
+
+        console.say(f"{self.session.describe()}\nJob folder: {self.job.folder}")
+        processes.on_leader(prepare)
+        self.checkpointer = Checkpointer(
+            self.job.checkpoints, self._retention, processes.exchange, self.job.is_awaited
+        )
+        stack.callback(self.checkpointer.close)
+
+    def catch_up(self) -> None:
+        """Brings the results of the step that it resumes up to date."""
+        checkpoint = self.start.checkpoint
+        if self.best.is_wanted and not self._lost_its_text:
+            self.best.measure_with(self.evaluations[0].provenance, self._score_again)
+        if not checkpoint:
+            return
+        doing = "Training has already finished" if self.is_finished else "Resuming"
+        console.say(f"{doing} at step {self.step}, from {checkpoint.path}")
+        if self.is_finished and resolve.changes(self.experiment, checkpoint):
+            console.say("To train on, raise num_train_steps; to start over, use a new folder.")
+        # A crash may have come between this step's save and its evaluation.
+        if self._is_of_this_model(checkpoint):
+            self.run_passes(self.evaluations * self.is_due(self.experiment.eval_interval_steps))
+            self.run_passes(self.decodings * self.is_due(self.decode_interval))
+
+    def run_passes(self, passes: list[Pass]) -> list[Record]:
+        rows = [each.run(self._weights(), self.check_stop) for each in passes]
+        for each, row in zip(passes, rows, strict=True):
+            self._results[f"{each.kind}_{each.dataset}"] = row
+            for hook in self.hooks if each in self.evaluations else ():
+                hook.after_evaluation(self.step, each.dataset, row)
+        return rows
+
+    def outcome(self) -> Record:
+        best = self.best.record if self.experiment.save_best else None
+        last = self.meter.latest if self.step > self.start.step else {}
+        return {"step": self.step, **last, **self._results} | (
+            {"best_step": best["step"]} if best else {}
+        )
+
+    def _weights(self) -> Weights:
+        averages = self.state.ema if self.experiment.use_ema else {}
+        params = trees.fill(self.state.params, averages)
+        return Weights(
+            self.step, self._weights_id(), params, self.state.rng, self.state.model_state
+        )
+
+    def _is_of_this_model(self, checkpoint: Checkpoint) -> bool:
+        return not resolve.changed_knobs(self.experiment, checkpoint, Role.WEIGHTS)
+
+    def _score_again(self, step: int) -> Record | None:
+        """None if that step is no longer there, or is not of this model."""
+        try:
+            kept = Checkpoint(step_folder(self.job.checkpoints, step))
+            if not self._is_of_this_model(kept):
+                return None
+            kept.verify(processes.exchange)
+            weights = self._weights() if step == self.step else self.session.weights(kept)
+        except Damaged, UserError:
+            return None
+        return self.evaluations[0].run(weights)
+
+    def save(self) -> None:
+        """Starts to save this step, unless it is saved. Every process must call it."""
+        self.must_save = False
+        if self._saved_step == self.step:
+            return
+        manifest = Manifest(
+            step=self.step,
+            id=self._weights_id(),
+            saved_at=time.time(),
+            experiment=self.experiment.qualified_name(),
+            knobs=resolve.as_stored(self.experiment.knob_values()),
+            overridden=sorted(self._overridden),
+            data_position=self.position,
+            data_fingerprint=self._fingerprint,
+            origin=self.start.origin,
+            best=self.best.record,
+        )
+        self.checkpointer.save(trees.flatten(self.state), manifest, self.experiment.assets.values)
+        self._saved_step = self.step
+
+    def _weights_id(self) -> str:
+        checkpoint = self.start.checkpoint
+        is_unchanged = checkpoint and checkpoint.step == self.step
+        return (
+            checkpoint.manifest.id
+            if checkpoint and is_unchanged
+            else f"{self._launch_id}-{self.step}"
+        )
+
+    def _continue_from(self, manifest: Manifest) -> None:
+        experiment, checkpoint = self.experiment, self.start.checkpoint
+        assert checkpoint
+        if self.start.is_own:
+            self.best.resume(manifest)
+        if manifest.data_fingerprint == self._fingerprint:
+            self.position = manifest.data_position
+        else:
+            self._take_new_data(checkpoint)
+        for change in resolve.changes(experiment, checkpoint):
+            console.say(f"Changed: {change}.")
+
+    def _take_new_data(self, checkpoint: Checkpoint) -> None:
+        experiment = self.experiment
+        knobs = [name for name, knob in experiment.knobs().items() if Role.DATA in knob.roles]
+        found = resolve.changes(experiment, checkpoint, Role.DATA)
+        reads_pydoc = any(PYDOC[0] in str(getattr(experiment, name)) for name in knobs)
+        if not found and reads_pydoc and "pydoc" not in checkpoint.assets():
+            self._lost_its_text = self.start.is_own and self.is_finished
+            if self._lost_its_text:
+                return
+            found = [
+                f"{PYDOC[0]} is Python's own documentation, and the job began on another version "
+                "of Python, before checkpoints held that text"
+            ]
+        found = found or [f"the content of {(knobs or ['the training set'])[-1]} has changed"]
+        if self.start.is_own and not self.launch.allow_config_change:
+            resolve.refuse_changes(checkpoint, found)
+        console.say("The training data is new, so it is read from its start.")
+
+
+def _checked(hook: Hook) -> Hook:
+    if not isinstance(hook, Hook):
+        raise UserError(f"hooks() must return instances of meshloop.Hook, not {hook!r:.60}.")
+    methods = [name for name, item in vars(Hook).items() if callable(item) and name[0] != "_"]
+    for name in (name for name in vars(type(hook)) if name not in methods):
+        if name.startswith(("before_", "after_", "on_")):
+            raise unknown(f"{type(hook).__name__} method", name, methods, "Nothing would call it.")
+    return hook

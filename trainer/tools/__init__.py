@@ -1,0 +1,1 @@
+"""The modes that check, plan, search or export."""
