@@ -38,7 +38,9 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
     tokenizer: Annotated[str | None, WEIGHTS, Role.FOLDER] = "byte"
     add_bos: Annotated[bool | None, WEIGHTS] = None
 
-    remat: Literal["none", "dots", "full"] = "none"
+    matmul_precision: Literal["default", "int8", "fp8"] = "default"
+    frozen_dtype: Annotated[Literal["auto", "int8", "int4"], WEIGHTS] = "auto"
+    remat: Literal["auto", "none", "dots", "full"] = "auto"
     scan_layers: bool | None = None
     pipeline_microbatches: Count | None = None
     balance_loss_weight: NonNegative = 0.01
@@ -105,6 +107,7 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
             blocks=self.blocks(),
             z_loss=self.z_loss,
             dtype=fdl.Config(target.resolve_dtype, self.dtype),
+            precision=fdl.Config(target.checked_precision, self.matmul_precision),
             dropout=self.dropout,
             remat=self.remat,
             scan_layers=self.scan_layers,
@@ -126,6 +129,7 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
             learner=learner,
             tokenizer=self.tokenizer_config(),
             train_new_weights=self.train_new_weights,
+            frozen_dtype=self.frozen_dtype,
         )
 
     def datasets(self) -> list[fdl.Config]:

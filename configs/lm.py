@@ -175,10 +175,8 @@ class Llama8B(Llama1B):
     mlp_dim = 14_336
     rope_factor = 8.0
     tie_embeddings = False
-    remat = "full"
 
     mesh = {"fsdp": -1}
-    microbatches = 4
     num_train_steps = 250_000
     learning_rate = 3e-4
     warmup_steps = 2000
@@ -194,5 +192,4 @@ class Llama70B(Llama8B):
     mlp_dim = 28_672
 
     mesh = {"fsdp": -1, "tensor": 8}
-    microbatches = 16
     learning_rate = 1.5e-4

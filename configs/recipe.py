@@ -8,6 +8,7 @@ from ..trainer.config.experiment import Experiment
 from ..trainer.config.knobs import Role
 from ..trainer.config.values import Fraction, Natural, NonNegative, Range
 from ..trainer.data.io.sources import Source
+from ..trainer.kernels import target
 from ..trainer.tasks.learner import Learner
 
 
@@ -32,6 +33,7 @@ class Recipe(Experiment):
 
     def learner(self) -> fdl.Config:
         knobs = {name: getattr(self, name) for name in _LEARNER_KNOBS}
+        knobs["dtype"] = fdl.Config(target.resolve_dtype, self.dtype)
         return fdl.Config(
             Learner, num_steps=self.num_train_steps, freeze=as_list(self.freeze), **knobs
         )

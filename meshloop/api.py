@@ -12,6 +12,7 @@ from .trainer.config.experiment import Experiment
 from .trainer.core.errors import UserError
 from .trainer.core.protocols import Record
 from .trainer.job.folder import Job
+from .trainer.job.memory import explained_exhaustion
 from .trainer.loops import decode as decoding
 from .trainer.loops import evaluate as evaluation
 from .trainer.loops import follow, train
@@ -32,11 +33,13 @@ _TRAIN_FLAGS = (
 _PASS_FLAGS = ("recompute",)
 
 
+@explained_exhaustion()
 def train_and_evaluate(model: Model, job_log_dir: Folder = None, **flags: Any) -> Record:
     """Trains, or resumes. Returns the last step's metrics."""
     return train.train_and_evaluate(*begin(model, job_log_dir, flags, _TRAIN_FLAGS))
 
 
+@explained_exhaustion()
 def evaluate(model: Model, job_log_dir: Folder = None, **flags: Any) -> dict[str, list[Record]]:
     """Evaluates every kept checkpoint. Returns each dataset's metrics, a row for each step."""
     return follow.run_passes(
@@ -44,6 +47,7 @@ def evaluate(model: Model, job_log_dir: Folder = None, **flags: Any) -> dict[str
     )
 
 
+@explained_exhaustion()
 def decode(
     model: Model, job_log_dir: Folder = None, *, once: bool = False, **flags: Any
 ) -> dict[str, list[Record]]:
@@ -71,6 +75,7 @@ def export(
     )
 
 
+@explained_exhaustion()
 def infer(
     model: Model,
     job_log_dir: Folder = None,
@@ -87,6 +92,7 @@ def infer(
     )
 
 
+@explained_exhaustion()
 def sweep(
     model: Model,
     job_log_dir: Folder = None,
@@ -118,8 +124,16 @@ def inspect(
     accelerator: str | None = None,
     num_devices: int | None = None,
     compile: bool = False,
+    output_format: str = "text",
     **flags: Any,
 ) -> Record:
     """Prints what the experiment needs on its mesh, which need not exist. Returns the figures."""
     values.check("num_devices", num_devices, values.Count | None)
-    return inspection.inspect(*begin(model, job_log_dir, flags), accelerator, num_devices, compile)
+    values.check("output_format", output_format, Literal["text", "json"])
+    return inspection.inspect(
+        *begin(model, job_log_dir, flags),
+        accelerator,
+        num_devices,
+        compile,
+        output_format == "json",
+    )

@@ -19,6 +19,7 @@ from .trainer.inference import grammar
 from .trainer.inference.generator import TextGenerator
 from .trainer.inference.settings import Sampling
 from .trainer.job.finder import CheckpointFinder
+from .trainer.job.memory import explained_exhaustion
 from .trainer.job.session import Session, Weights
 from .trainer.loops import decode, follow
 
@@ -29,6 +30,7 @@ _EXTRA = ("fastapi", "uvicorn", "llguidance", "prometheus_client")
 _SET_BY_EACH_CALL = {"num_samples", "num_beams", "logprobs", "prompt_logprobs", "top_logprobs"}
 
 
+@explained_exhaustion()
 def serve(
     model: Model,
     job_log_dir: Folder = None,

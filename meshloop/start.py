@@ -53,6 +53,7 @@ def begin(
     place = cluster.from_flags(*(flags.pop(name, None) for name in _PLACE_FLAGS))
     if place is None and runtime.detect_cluster:
         place = cluster.detect(os.environ)
+    startup.take_usable_memory()
     processes.connect(place, runtime)
     startup.use_compile_cache(runtime)
     if port := flags.pop("jax_profiler_port", None):

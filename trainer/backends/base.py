@@ -1,6 +1,7 @@
 """What the two backends share. Outside a compiled step, all arrays are global arrays on `mesh`."""
 
 import abc
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from ..core import hardware
 from ..core.axes import AXES, BATCH_AXES, WEIGHT_RULES, partition_spec
 from ..core.errors import UserError
 from ..core.protocols import Batch, Tree
+from ..distributed import processes
 from ..kernels import target
 
 _SMALL_STATE = 2**24
@@ -54,8 +56,9 @@ class Backend(abc.ABC):
         """Compiles `step(params, batch) -> results`. Every process gets all the results."""
 
     @abc.abstractmethod
-    def sum(self, tree: Tree) -> Tree:
-        """Inside a step: adds up what each replica has summed over its own rows."""
+    def sum(self, tree: Tree, dtype: str | None = None) -> Tree:
+        """Inside a step: adds up what each replica has summed over its own rows. Matrices may
+        travel in `dtype`."""
 
     @abc.abstractmethod
     def average(self, tree: Tree) -> Tree:
@@ -80,6 +83,12 @@ class Backend(abc.ABC):
             return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
         return jax.tree.map(with_sharding, shapes, is_leaf=lambda x: isinstance(x, nn.Partitioned))
+
+    @functools.cached_property
+    def memory(self) -> int:
+        """The bytes that JAX may take on a device. All processes get the same answer, so that
+        they choose the same step."""
+        return min(processes.exchange("main", hardware.memory(self.mesh.local_devices[0])))
 
     def require_room(self, layout: Tree) -> None:
         needed, room = bytes_on_a_device(layout), hardware.memory(self.mesh.local_devices[0])
@@ -107,6 +116,12 @@ class Backend(abc.ABC):
         groups = self.mesh.devices.reshape(-1, 1, *(self.sizes[axis] for axis in AXES[1:]))
         return [Mesh(group, AXES) for group in groups]
 
+    def first_replica(self) -> Any:
+        """Also of a mesh that has no devices."""
+        if isinstance(self.mesh, Mesh):
+            return self.replicas()[0]
+        return self.mesh.update(axis_sizes=(1, *self.mesh.axis_sizes[1:]))
+
     def teams(self) -> tuple[int, list[int]]:
         """Processes that share copies of the weights form a team, known by its first process.
         Returns this process's team, and all teams."""
@@ -121,8 +136,8 @@ class Backend(abc.ABC):
 
     def __str__(self) -> str:
         devices = self.mesh.devices.ravel()
-        processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
-        return f"{len(devices)} x {devices[0].device_kind}{processes}, {self.name}"
+        spread = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
+        return f"{len(devices)} x {devices[0].device_kind}{spread}, {self.name}"
 
 
 def shardings_of(tree: Tree) -> Tree:

@@ -1,7 +1,8 @@
 """Arranges the devices as a mesh."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -42,11 +43,16 @@ def _check_axes(sizes: Mapping[str, int]) -> None:
             raise UserError(f"mesh {dict(sizes)}: sizes must be positive, with at most one -1.")
 
 
+def arranged(shape: list[int], devices: Sequence[Any]) -> np.ndarray:
+    """Within one slice. A side of a TPU slice may be shared among several axes."""
+    return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+
+
 def _arrange(shape: list[int], dcn_sizes: Mapping[str, int] | None) -> np.ndarray:
     """Where devices know of no slices, as CPUs do, each process counts as one."""
     slices = len({getattr(device, "slice_index", 0) for device in jax.devices()})
     if dcn_sizes is None and (slices == 1 or jax.default_backend() != "tpu"):
-        return mesh_utils.create_device_mesh(shape)
+        return arranged(shape, jax.devices())
     parts = slices if slices > 1 else jax.process_count()
     across = [(dcn_sizes or {"data": parts}).get(axis, 1) for axis in AXES]
     within, remainders = np.divmod(shape, across)
@@ -56,5 +62,5 @@ def _arrange(shape: list[int], dcn_sizes: Mapping[str, int] | None) -> np.ndarra
             f"sizes must divide that axis of the mesh {dict(zip(AXES, shape, strict=True))}."
         )
     return mesh_utils.create_hybrid_device_mesh(
-        within.tolist(), across, process_is_granule=slices == 1
+        within.tolist(), across, process_is_granule=slices == 1, allow_split_physical_axes=True
     )

@@ -37,8 +37,11 @@ class PmapBackend(Backend):
     def compile(self, step: Callable[..., Any]) -> Callable[..., Any]:
         return self._map(step, donate=())
 
-    def sum(self, tree: Tree) -> Tree:
-        return jax.lax.psum(tree, _AXIS)
+    def sum(self, tree: Tree, dtype: str | None = None) -> Tree:
+        if dtype in (None, "float32") or self.mesh.size == 1:
+            return jax.lax.psum(tree, _AXIS)
+        narrow = jax.tree.map(lambda x: x.astype(dtype) if x.ndim > 1 else x, tree)
+        return jax.tree.map(lambda x, y: y.astype(x.dtype), tree, jax.lax.psum(narrow, _AXIS))
 
     def average(self, tree: Tree) -> Tree:
         def agreed(x: jax.Array) -> jax.Array:

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from ..core.axes import logical_axes
 from ..core.protocols import Batch, Tree
+from ..kernels import tuning
 from .base import Backend, shardings_of
 
 
@@ -43,12 +44,17 @@ class SpmdBackend(Backend):
             logical_axes(self.mesh)(step),
             out_shardings=(shardings_of(state), self.replicated),
             donate_argnums=0,
+            compiler_options=tuning.compiler_options(),
         )
 
     def compile(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        return jax.jit(logical_axes(self.mesh)(step), out_shardings=self.replicated)
+        return jax.jit(
+            logical_axes(self.mesh)(step),
+            out_shardings=self.replicated,
+            compiler_options=tuning.compiler_options(),
+        )
 
-    def sum(self, tree: Tree) -> Tree:
+    def sum(self, tree: Tree, dtype: str | None = None) -> Tree:
         return tree
 
     def average(self, tree: Tree) -> Tree:

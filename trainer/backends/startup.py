@@ -1,10 +1,13 @@
 """Process-wide settings that make JAX fast, applied before it starts."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
 import os
+import pathlib
 import platform
+import tempfile
 
 from ml_collections import ConfigDict
 
@@ -34,18 +37,48 @@ def use_compile_cache(runtime: ConfigDict) -> None:
     import jax
 
     from ..core import console, hardware
+    from ..distributed import processes
 
     if not runtime.compile_cache or jax.config.values["jax_compilation_cache_dir"]:
         return
     try:
-        folder = cache_folder(runtime, "compiled")
+        # Machines that share a home folder must not load code made for each other's processors.
+        folder = cache_folder(runtime, "compiled") / digest(sorted(hardware.cpu_features()))[:8]
+        problem = ""
     except UserError as error:
-        console.say(f"Running without the compile cache. {error}")
+        folder, problem = None, str(error)
+    problem = max(processes.exchange("main", problem))
+    if folder and not problem and jax.process_count() > 1 and not _is_shared(folder):
+        problem = "Not all processes see its folder. Set a --runtime.cache_dir that they share."
+    if problem:
+        console.say(f"Running without the compile cache. {problem}")
         return
-    # Machines that share a home folder must not load code made for each other's processors.
-    processor = digest(sorted(hardware.cpu_features()))[:8]
-    jax.config.update("jax_compilation_cache_dir", str(folder / processor))
+    jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
+
+
+def _is_shared(folder: pathlib.Path) -> bool:
+    """Only the first process writes the cache. If it alone found a program there, the others
+    would wait in vain for its share of the autotuning."""
+    from ..distributed import processes
+
+    with contextlib.ExitStack() as stack:
+
+        def leave_a_mark() -> str:
+            folder.mkdir(exist_ok=True)
+            return os.path.basename(stack.enter_context(tempfile.TemporaryDirectory(dir=folder)))
+
+        return all(
+            processes.exchange("main", (folder / processes.on_leader(leave_a_mark)).exists())
+        )
+
+
+def take_usable_memory() -> None:
+    """JAX would take only three quarters of a GPU's memory. The user's own setting stands."""
+    from ..core import hardware
+
+    if not os.environ.keys() & {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"}:
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(hardware.USABLE_MEMORY)
 
 
 @functools.cache

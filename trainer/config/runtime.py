@@ -3,7 +3,7 @@
 import os
 import pathlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from ml_collections import ConfigDict
 
@@ -24,6 +24,7 @@ SETTINGS: Table = {
     "max_queue": (values.Count, 1024),
     "shutdown_seconds": (values.Positive, 60.0),
     "detect_cluster": (bool, True),
+    "expected_platform": (Literal["", "gpu", "tpu"], ""),
     "expected_devices": (values.Natural, 0),
     "connect_timeout_seconds": (values.Count, 600),
     "heartbeat_timeout_seconds": (values.Count, 40),

@@ -1,6 +1,7 @@
 """The axes of a mesh, and the rules that map a model's logical axes onto them."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -80,6 +81,21 @@ def per_shard(function: Callable[..., Any], inputs: Any, outputs: Any) -> Callab
     return jax.shard_map(
         function, in_specs=inputs, out_specs=outputs, axis_names=named | idle, check_vma=False
     )
+
+
+def per_device(function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
+    """The same with no axis left to the compiler, for a kernel that it cannot split."""
+    rest = set(jax.sharding.get_abstract_mesh().auto_axes)
+    if not open_axes():
+        return function
+    return jax.shard_map(
+        function, in_specs=inputs, out_specs=outputs, axis_names=rest, check_vma=False
+    )
+
+
+def shards_of(spec: PartitionSpec, axis: int) -> int:
+    """Into how many parts `spec` splits that axis of an array."""
+    return math.prod(open_axes()[name] for name in jax.tree.leaves(tuple(spec)[axis : axis + 1]))
 
 
 def require_divides(axis: str, parts: int, size: int, what: str) -> None:

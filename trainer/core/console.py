@@ -49,6 +49,13 @@ def format_metrics(metrics: dict[str, Any]) -> str:
     return "  ".join(f"{name} {value}" for name, value in shown.items())
 
 
+def format_bytes(count: float) -> str:
+    unit, factor = next(
+        pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if max(count, 1e3) >= pair[1]
+    )
+    return f"{count / factor:,.1f} {unit}"
+
+
 def table(rows: Sequence[Sequence[Any]]) -> str:
     cells = [[f"{x:.5g}" if isinstance(x, float) else str(x) for x in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -85,8 +85,9 @@ class Dataset(abc.ABC):
 class WeightSource(Protocol):
     """Published weights that a model starts from."""
 
-    def load(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
-        """Given abstract arrays by name, returns those it has values for, in their shardings."""
+    def load(self, wanted: Mapping[str, Any], hold: Callable[[str, Any], Any]) -> dict[str, Any]:
+        """Given abstract arrays by name, returns those it has values for, in their shardings.
+        Each goes through `hold(name, array)` as soon as it is read."""
 
     def fingerprint(self) -> str:
         """Text that changes whenever the weights do."""
@@ -127,6 +128,39 @@ class ChoosesMicrobatches(Protocol):
     """A model that knows how many rows like `batch` a device should take at once."""
 
     def rows_at_once(self, batch: Batch) -> int | None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Load:
+    """What one device has to work on in a step."""
+
+    rows: int
+    """In one microbatch."""
+    microbatches: int
+    mesh_sizes: Mapping[str, int]
+    weights: int
+    trainable: int
+    """Both are numbers of parameters on this device. Outside training, none is trainable."""
+    has_quantized_weights: bool
+
+
+@runtime_checkable
+class EstimatesMemory(Protocol):
+    """A model for which microbatches and remat can be chosen from an accelerator's memory."""
+
+    def remat_choices(self) -> Mapping[str, Any]:
+        """Copies of the model by their `remat`, from the fastest to the smallest."""
+
+    def step_bytes(self, batch: Batch, load: Load) -> dict[str, int]:
+        """What a step on rows like `batch` holds on a device beside the state, by its use."""
+
+
+@runtime_checkable
+class QuantizesFrozenWeights(Protocol):
+    """A model that can run with some of its matrices quantized."""
+
+    def frozen_forms(self, dtype: str) -> dict[str, str]:
+        """The names of those matrices, each with the dtype that it takes for `frozen_dtype`."""
 
 
 @runtime_checkable

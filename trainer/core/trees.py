@@ -11,8 +11,8 @@ from .errors import UserError
 from .protocols import Tree
 
 
-def flatten(tree: Tree) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree)
+def flatten(tree: Tree, is_leaf: Any = None) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree, is_leaf)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 

@@ -10,6 +10,8 @@ from ..core.errors import UserError
 
 Environment = Mapping[str, str]
 ADDRESS, COUNT = "JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES"
+SLICES, SLICE = "MEGASCALE_NUM_SLICES", "MEGASCALE_SLICE_ID"
+SLICE_COORDINATOR = "MEGASCALE_COORDINATOR_ADDRESS"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +59,15 @@ def detect(variables: Environment) -> Place | None:
     return None
 
 
+def allotted_platform(variables: Environment) -> str:
+    """The accelerator that a cluster manager has given this job, unless the user chose JAX's."""
+    if variables.get("JAX_PLATFORMS"):
+        return ""
+    if variables.get("SLURM_STEP_GPUS") or variables.get("SLURM_JOB_GPUS"):
+        return "gpu"
+    return "tpu" if "TPU_WORKER_ID" in variables else ""
+
+
 def gpu_share(variables: Environment, index: int, count: int) -> list[int] | None:
     """The GPUs of process `index` of the `count` on this machine. A process alone takes all."""
     visible = variables.get("CUDA_VISIBLE_DEVICES")
@@ -69,7 +80,10 @@ def gpu_share(variables: Environment, index: int, count: int) -> list[int] | Non
 
 
 def _kubernetes(variables: Environment) -> Place:
-    return Place(variables[ADDRESS], int(variables[COUNT]), int(variables["JOB_COMPLETION_INDEX"]))
+    """Each TPU slice is a Job, whose pods count from 0."""
+    count, slices = int(variables[COUNT]), int(variables.get(SLICES, 1))
+    first = int(variables.get(SLICE, 0)) * (count // slices)
+    return Place(variables[ADDRESS], count, first + int(variables["JOB_COMPLETION_INDEX"]))
 
 
 def _open_mpi(variables: Environment) -> Place:
@@ -106,9 +120,9 @@ def _slurm(variables: Environment) -> Place | None:
 
 def _tpu(variables: Environment) -> Place:
     hosts = variables["TPU_WORKER_HOSTNAMES"].split(",")
-    slices = int(variables.get("MEGASCALE_NUM_SLICES", 1))
-    first = variables["MEGASCALE_COORDINATOR_ADDRESS"] if slices > 1 else hosts[0]
-    index = int(variables.get("MEGASCALE_SLICE_ID", 0)) * len(hosts)
+    slices = int(variables.get(SLICES, 1))
+    first = variables[SLICE_COORDINATOR] if slices > 1 else hosts[0]
+    index = int(variables.get(SLICE, 0)) * len(hosts)
     index += int(variables["TPU_WORKER_ID"])
     return Place(_address(variables, first.partition(":")[0], "tpu"), slices * len(hosts), index)
 

@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 
 from ..core import console
 from ..core.errors import UserError
-from .cluster import Place
+from .cluster import Place, allotted_platform
 from .peer_monitor import News, PeerMonitor
 
 _WAIT_MILLISECONDS = 7 * 24 * 3600 * 1000  # A dead peer is noticed by other means.
@@ -52,6 +52,15 @@ def connect(place: Place | None, runtime: ConfigDict) -> None:
         raise UserError(
             f"JAX has {jax.process_count()} processes that meshloop did not connect. Give each "
             "--server_addr, --num_hosts and --host_idx, and leave jax.distributed to meshloop."
+        )
+    wanted = runtime.expected_platform or allotted_platform(os.environ)
+    if wanted and wanted != jax.default_backend():
+        extra, way_out = "cuda" if wanted == "gpu" else "tpu", ""
+        if not runtime.expected_platform:
+            way_out = " To run on the CPU all the same, set JAX_PLATFORMS=cpu."
+        raise UserError(
+            f"The job should run on a {wanted.upper()}, but JAX found none. Is the {extra} extra "
+            f"installed?{way_out}"
         )
     if runtime.expected_devices and runtime.expected_devices != jax.device_count():
         raise UserError(

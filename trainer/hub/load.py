@@ -3,8 +3,9 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import compress
 from operator import not_
 from typing import Any
@@ -19,6 +20,7 @@ from ..models.families.common import Family, HubConfig, Tensor
 from . import folder
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
+_READERS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +53,9 @@ class HubWeights:
             matrices = [tensor for tensor in stored.values() if len(tensor.get_shape()) > 1]
             return all(tensor.get_dtype() == "BF16" for tensor in matrices)
 
-    def load(self, wanted: Mapping[str, Any]) -> dict[str, jax.Array]:
+    def load(
+        self, wanted: Mapping[str, Any], hold: Callable[[str, Any], Any] = lambda name, array: array
+    ) -> dict[str, Any]:
         arch, (tensors, skipped) = table.architecture_of(self.config), self._split_tensors()
         if unplaced := [
             name for tensor in tensors for name in tensor.weights if name not in wanted
@@ -70,9 +74,11 @@ class HubWeights:
             for name in (name for tensor in skipped for name in tensor.names):
                 stored.pop(name, None)
             self._check(tensors, stored, wanted)
-            with concurrent.futures.ThreadPoolExecutor(4) as pool:
-                loaded = pool.map(lambda tensor: _read(tensor, stored, wanted), tensors)
-                return {name: array for arrays in loaded for name, array in arrays.items()}
+            # `hold` runs here, in order, since all processes must run its programs together.
+            with concurrent.futures.ThreadPoolExecutor(_READERS) as pool:
+                read = functools.partial(_read, stored=stored, wanted=wanted)
+                loaded = pool.map(read, tensors, buffersize=2 * _READERS)
+                return {name: hold(name, x) for arrays in loaded for name, x in arrays.items()}
 
     def _split_tensors(self) -> tuple[list[Tensor], list[Tensor]]:
         """Those to read, and those to skip."""

@@ -29,12 +29,16 @@ def pool_pages(
     return most, most
 
 
+def default_pages(enough: int, page_bytes: int, free: int) -> int:
+    return min(enough, max(int(free * _SHARE_OF_FREE_MEMORY) // page_bytes, 1))
+
+
 def _limit(asked: int | None, enough: int, page_bytes: int, mesh: Mesh) -> int:
     free = hardware.memory(mesh.local_devices[0], free=True) * mesh.shape["tensor"]
     if mesh.is_multi_process:
         free = min(processes.exchange("pool", free))
     fits = int(free * _SHARE_OF_FREE_MEMORY) // page_bytes
-    asked = asked or min(enough, max(fits, 1))
+    asked = asked or default_pages(enough, page_bytes, free)
     if min(asked, enough) * page_bytes > free:
         raise UserError(f"num_pages={asked} needs {asked * page_bytes:,} bytes; {free:,} are free.")
     return min(asked, enough) if asked > fits else asked

@@ -1,7 +1,8 @@
 """The device side of decoding: fixed-shape, donated state, and no notion of text or requests."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,13 +12,13 @@ from jax.sharding import Mesh
 from ..core.arithmetic import cdiv
 from ..core.errors import UserError
 from ..core.protocols import TakesImages, Tree
-from ..kernels.quantized import scale_for
+from ..kernels.quantized import is_quantized, scale_for
 from ..layers.stack import map_stores, stores_of
 from ..models.decoder import Decoder, InputEmbeddings, SplitParams
 from .batches import Batcher, Span, padded
 from .capacity import pool_pages
 from .runner import Pool, runner_for
-from .sampling import Sampled, Slot, make_slot
+from .sampling import Sampled, Slot, is_elaborate, make_slot
 from .settings import EngineSettings, Sampling
 
 _CALIBRATION_HEADROOM = 1.25
@@ -30,6 +31,8 @@ class DecodeState(NamedTuple):
 
     pools: list[Pool]
     slots: Slot
+    elaborate: frozenset[int] = frozenset()
+    """The slots whose sampling has more than a temperature."""
 
 
 class Engine:
@@ -53,31 +56,20 @@ class Engine:
         """Ids from `real_vocab_size` on are padding, and are never sampled. A pool that grows
         needs new programs each time, so a server asks for a `fixed_pool`."""
         self.settings = settings = settings or EngineSettings()
-        config, self._arch = model.config, model.config.architecture
+        self._arch = model.config.architecture
         self.num_slots, self.page_size = settings.decode_slots, settings.page_size
         self.context = settings.decode_context or self._arch.context
         self.vocab_size = real_vocab_size or self._arch.vocab_size
         self.image_tokens = model.image_tokens if isinstance(model, TakesImages) else 0
         self.image_shape = model.image_shape if isinstance(model, TakesImages) else None
-        weight_dtype = _or_the_models(settings.weight_dtype, model)
-        merges = config.dtype == weight_dtype == "float32"
-        self._runner = runner_for(model.for_decoding(self.context, merges), mesh)
-        self.params = model.split_params(params)
-        if weight_dtype != "float32" or (merges and config.lora_rank):
-            # Block by block, equal ones share one compiled program.
-            convert = runner_for(model, mesh).convert
-            blocks = zip(self.params.blocks, config.blocks, strict=True)
-            self.params = SplitParams(
-                convert(self.params.outer, weight_dtype, None),
-                [convert(own, weight_dtype, block) for own, block in blocks],
-            )
+        self._runner, self.params = _for_decoding(model, params, mesh, settings, self.context)
         most_generated = self.num_slots * (1 + settings.speculative_tokens)
         self._batcher = Batcher(self.context, self.page_size, most_generated)
         self.prefill_row = self._batcher.chunk
         self.prefill_tokens = settings.prefill_tokens or self._batcher.most_prefilled
         """How many prompt tokens may come between two decoding steps."""
 
-        self._kv_dtype = _or_the_models(settings.kv_cache_dtype, model)
+        self._kv_dtype = or_the_models(settings.kv_cache_dtype, model)
         self._scales = map_stores(lambda store: None, self._runner.cache_spec)
         if self._kv_dtype == "int8_static":
             self._scales = self._calibrate(calibration_tokens)
@@ -115,8 +107,8 @@ class Engine:
             x, pools = self._runner.forward(self.params, pools, *inputs, embeddings)
             if any(row.targets for row in rows):
                 targets = padded([row.targets or () for row in rows], size, chunk)
-                with_top = np.bool(any(row.top_count for row in rows))
-                found = jax.device_get(self._runner.score(outer, x, targets, with_top))
+                with_top = any(row.top_count for row in rows)
+                found = jax.device_get(self._runner.score[with_top](outer, x, targets, with_top))
                 for index, (owner, row) in enumerate(zip(owners, rows, strict=True)):
                     own = [array[index, : len(row.targets or ())] for array in found]
                     own[2:] = [array[:, : row.top_count] for array in own[2:]]
@@ -134,7 +126,9 @@ class Engine:
     ) -> DecodeState:
         """`key` is two 32-bit numbers; `tokens`, the prompt and whatever was already generated."""
         row = self._slot(sampling, key, tokens, prompt_length)
-        return state._replace(slots=self._runner.insert(state.slots, np.int32(slot), row))
+        elaborate = state.elaborate | {slot} if is_elaborate(sampling) else state.elaborate - {slot}
+        slots = self._runner.insert(state.slots, np.int32(slot), row)
+        return state._replace(slots=slots, elaborate=elaborate)
 
     def generate(self, state: DecodeState, spans: Sequence[Span]) -> tuple[DecodeState, Sampled]:
         """Samples the token after each span of one token. A slot may have several spans: its last
@@ -147,10 +141,11 @@ class Engine:
         rows += [(0, self.num_slots, 0)] * (size - len(rows))
         last_tokens, slot_of_row, positions = np.array(rows, np.int32).T
         logits = self._runner.logits(self.params.outer, x, positions)
-        slots, sampled = self._runner.sample(
+        program = self._runner.sample[bool(state.elaborate)]
+        slots, sampled = program(
             state.slots, logits, last_tokens, slot_of_row, positions, self._masks(spans, size)
         )
-        return DecodeState(pools, slots), sampled
+        return state._replace(pools=pools, slots=slots), sampled
 
     def release(self, state: DecodeState, slot: int) -> DecodeState:
         """Forgets the slot's tokens and settings."""
@@ -172,11 +167,13 @@ class Engine:
     def warm_up(self, state: DecodeState) -> DecodeState:
         """Compiles every program that text requests can need. No page may be in use."""
         state = self.release(state, 0)
-        for size in self._batcher.prefill_sizes:
-            state, _ = self.prefill(state, [Span((0,), 0, (0,), targets=(0,))] * size)
-        for size in self._batcher.generate_sizes:
-            for allowed in (None, np.ones(1, np.uint8)):
-                state, _ = self.generate(state, [Span((0,), 0, (0,), allowed=allowed)] * size)
+        for size, top_count in itertools.product(self._batcher.prefill_sizes, (0, 1)):
+            span = Span((0,), 0, (0,), targets=(0,), top_count=top_count)
+            state, _ = self.prefill(state, [span] * size)
+        masks, kinds = (None, np.ones(1, np.uint8)), (frozenset({0}), state.elaborate)
+        for size, allowed, kind in itertools.product(self._batcher.generate_sizes, masks, kinds):
+            spans = [Span((0,), 0, (0,), allowed=allowed)] * size
+            state, _ = self.generate(state._replace(elaborate=kind), spans)
         for power in range(math.ceil(math.log(self.num_slots, 4)) + 1):
             state = self.copy_pages(state, [(0, 0)] * 4**power)
         return jax.block_until_ready(state)
@@ -245,10 +242,36 @@ class Engine:
         return map_stores(lambda store: largest(store.data), state.pools)
 
 
+def weight_form(model: Decoder, params: Tree, settings: EngineSettings) -> str:
+    """What `Decoder.convert` is to make of the weights."""
+    config, is_auto = model.config, settings.weight_dtype == "auto"
+    if is_auto and any(map(is_quantized, jax.tree.leaves(params, is_leaf=is_quantized))):
+        return "auto"
+    is_exact = config.dtype == or_the_models(settings.weight_dtype, model) == "float32"
+    return "merged" if is_exact and config.precision == "default" else settings.weight_dtype
+
+
+def _for_decoding(
+    model: Decoder, params: Tree, mesh: Mesh, settings: EngineSettings, context: int
+) -> tuple[Any, SplitParams]:
+    form = weight_form(model, params, settings)
+    runner = runner_for(model.for_decoding(context, form == "merged"), mesh)
+    if form == "merged" and not model.config.lora_rank and settings.weight_dtype == "auto":
+        return runner, model.split_params(params)
+    convert = runner_for(model, mesh).convert
+    return runner, converted(model, params, lambda own, block: convert(own, form, block))
+
+
+def converted(model: Decoder, params: Tree, convert: Callable[[Tree, Any], Tree]) -> SplitParams:
+    """Block by block, so that equal ones share one compiled program."""
+    outer, blocks = model.split_params(params)
+    return SplitParams(convert(outer, None), list(map(convert, blocks, model.config.blocks)))
+
+
 def token_bytes(cache_spec: Tree, dtype: str) -> int:
     """What the cache takes for one token."""
     return max(1, sum(store.token_bytes(dtype) for store in stores_of(cache_spec)))
 
 
-def _or_the_models(dtype: str, model: Decoder) -> str:
+def or_the_models(dtype: str, model: Decoder) -> str:
     return model.config.dtype if dtype == "auto" else dtype

@@ -1,7 +1,7 @@
 """The engine's compiled programs. They depend on shapes alone, so new weights reuse them."""
 
-import functools
 from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -22,31 +22,30 @@ Pool = Tree
 """The `Store`s of one block."""
 
 
-@functools.lru_cache(maxsize=16)
+@lru_cache(maxsize=16)
 class ModelRunner:
     """Compiles a model's methods for one mesh.
 
-    With `by_block`, each kind of block is a program of its own, so a deep model compiles as fast
-    as a shallow one. That suits the CPU, where the calls cost nothing beside the work.
+    On the CPU, where calls cost nothing beside the work, each kind of block is a program of its
+    own. A deep model then compiles as fast as a shallow one.
     """
 
-    def __init__(self, model: Decoder, mesh: Mesh, by_block: bool) -> None:
-        self._model, self._mesh, self._by_block = model, mesh, by_block
-        self._target = target.Target.of(mesh.devices.flat[0])
+    def __init__(self, model: Decoder, mesh: Mesh, hardware: target.Target) -> None:
+        self._model, self._mesh, self._target = model, mesh, hardware
+        self._by_block = by_block = hardware.is_cpu and not model.overrides("__call__")
         self._waits = mesh.size > 1 and self._target.is_cpu
         self.cache_spec = model.cache_spec()
         parts, whole = mesh.shape["tensor"], NamedSharding(mesh, PartitionSpec())
         heads = [store.data.shape[0] for store in stack.stores_of(self.cache_spec)]
         splits = parts > 1 and all(count % parts == 0 for count in heads)
         pools = NamedSharding(mesh, PartitionSpec("tensor")) if splits else whole
+        self.pool_sharding = pools
         options = compiler.fused_sums() if self._target.is_cpu else None
         self.forward: Any = self._forward_by_block
         if by_block:
             self._start = self._compile(model.start_extending, whole)
             compiled = {
-                block: self._compile(
-                    functools.partial(_run_block, block), (whole, pools), 1, options
-                )
+                block: self._compile(partial(_run_block, block), (whole, pools), 1, options)
                 for block in dict.fromkeys(model.config.blocks)
             }
             self._blocks = [compiled[block] for block in model.config.blocks]
@@ -54,8 +53,8 @@ class ModelRunner:
             self.forward = self._compile(model.extend, (whole, pools), 1, options)
         self.embed_images = self._compile(self._embed_images, whole)
         self.logits = self._compile(self._last_logits, whole, options=options)
-        self.score = self._compile(self._score, whole)
-        self.sample = self._compile(self._sample, whole, 0)
+        self.score = self._by_need(self._score, whole)
+        self.sample = self._by_need(self._sample, whole, 0)
         self.insert = self._compile(self._insert, whole, 0)
         self.copy_pages = self._compile(self._copy_pages, pools, 0)
         self.grow = jax.jit(self._grow, out_shardings=pools, static_argnums=1)
@@ -78,6 +77,13 @@ class ModelRunner:
         return self._paced(
             jax.jit(traced, out_shardings=outputs, donate_argnums=donate, compiler_options=options)
         )
+
+    def _by_need(self, function: Callable[..., Any], *settings: Any) -> dict[bool, Any]:
+        """A program without the costly stages and one with them, where a device cannot branch.
+        Elsewhere, one program that looks at its inputs serves as both."""
+        if not self._target.branches_on_the_host:
+            return dict.fromkeys((False, True), self._compile(partial(function, None), *settings))
+        return {key: self._compile(partial(function, key), *settings) for key in (False, True)}
 
     def _paced(self, program: Callable[..., Any]) -> Any:
         """Simulated devices share a few threads. With many programs queued, those that wait for
@@ -114,11 +120,14 @@ class ModelRunner:
         """Padded to the rows that sampling takes: it compiles slowly, so it has fewer sizes."""
         return jnp.pad(self._logits(params, x)[:, 0], ((0, len(positions) - len(x)), (0, 0)))
 
-    def _score(self, params: Tree, x: jax.Array, targets: jax.Array, with_top: Any) -> Sampled:
-        return score(self._logits(params, x), targets, with_top)
+    def _score(
+        self, known: bool | None, params: Tree, x: jax.Array, targets: jax.Array, with_top: Any
+    ) -> Sampled:
+        return score(self._logits(params, x), targets, with_top if known is None else known)
 
     def _sample(
         self,
+        elaborate: bool | None,
         slots: Slot,
         logits: jax.Array,
         tokens: jax.Array,
@@ -128,7 +137,7 @@ class ModelRunner:
     ) -> tuple[Slot, Sampled]:
         history = slots.history.at[slot_of_row, positions].set(tokens, mode="drop")
         slots = slots._replace(history=history)
-        return slots, sample(logits, slots, slot_of_row, positions, masks)
+        return slots, sample(logits, slots, slot_of_row, positions, masks, elaborate)
 
     def _insert(self, slots: Slot, index: jax.Array, slot: Slot) -> Slot:
         return jax.tree.map(lambda rows, row: rows.at[index].set(row), slots, slot)
@@ -148,8 +157,7 @@ class ModelRunner:
 
 
 def runner_for(model: Decoder, mesh: Mesh) -> Any:
-    is_cpu = target.Target.of(mesh.devices.flat[0]).is_cpu
-    return ModelRunner(model, mesh, is_cpu and not model.overrides("__call__"))
+    return ModelRunner(model, mesh, target.current())
 
 
 def _run_block(block: Any, params: Tree, pool: Pool, x: jax.Array, context: Any) -> Any:

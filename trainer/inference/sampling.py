@@ -1,6 +1,7 @@
 """From logits to tokens. Every setting is an array, so none of them causes a compilation."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -86,11 +87,24 @@ def make_slot(
     return Slot(np.array(key, np.uint32), *packed, rules, history)
 
 
+def is_elaborate(sampling: Sampling) -> bool:
+    """Whether it needs a stage beyond the temperature and the draw."""
+    penalizes = sampling.frequency_penalty or sampling.presence_penalty
+    cuts = sampling.temperature > 0 and (sampling.top_k or (sampling.top_p or 1) < 1)
+    return bool(penalizes or sampling.repetition_penalty != 1 or cuts or sampling.top_logprobs)
+
+
 def sample(
-    logits: jax.Array, slots: Slot, slot_of_row: jax.Array, positions: jax.Array, masks: Any = None
+    logits: jax.Array,
+    slots: Slot,
+    slot_of_row: jax.Array,
+    positions: jax.Array,
+    masks: Any = None,
+    elaborate: bool | None = None,
 ) -> Sampled:
     """Chooses the token after `positions` for each row of `logits`. Rows of padding come last,
-    and name a slot beyond the last. `masks` has a bit for each token that a row may take."""
+    and name a slot beyond the last. `masks` has a bit for each token that a row may take.
+    `elaborate`, if the host knows it, tells whether any row's sampling is."""
     rates, counts = jax.tree.map(lambda x: x[slot_of_row], (slots.rates, slots.counts))
     random = rates.temperature > 0
     subtracts = (rates.frequency_penalty != 0) | (rates.presence_penalty != 0)
@@ -122,7 +136,9 @@ def sample(
         empty = Sampled(column.astype(jnp.int32), column, top.astype(jnp.int32), top)
         return jax.lax.fori_loop(0, (slot_of_row < len(slots.key)).sum(), add_row, empty)
     shared = jax.tree.map(jnp.any, needs)
-    return jax.vmap(one_row, (None, 0, 0, 0, 0))(shared, logits, slot_of_row, positions, masks)
+    if elaborate is not None:
+        shared = _Needs(*[elaborate] * len(needs))._replace(randomness=True)
+    return jax.vmap(functools.partial(one_row, shared))(logits, slot_of_row, positions, masks)
 
 
 class _Needs(NamedTuple):
@@ -135,19 +151,23 @@ class _Needs(NamedTuple):
     top_logprobs: Any
 
 
+def _when(is_needed: Any, stage: Callable[..., Any], otherwise: Any, *inputs: Any) -> Any:
+    if isinstance(is_needed, bool):
+        return (stage if is_needed else otherwise)(*inputs)
+    return jax.lax.cond(is_needed, stage, otherwise, *inputs)
+
+
 def _sample_row(needs: _Needs, logits: jax.Array, slot: Slot, position: jax.Array) -> Sampled:
     too_short = position + 1 < slot.counts.least_length
     barred = (slot.token_rules == _BANNED) | ((slot.token_rules == _ENDING) & too_short)
     allowed = jnp.where(barred, -jnp.inf, logits)
-    scores = jax.lax.cond(needs.penalties, _penalize, lambda x, *_: x, allowed, slot, position)
+    scores = _when(needs.penalties, _penalize, lambda x, *_: x, allowed, slot, position)
     likeliest = _choose(scores, jnp.max, 0, 0)
-    token = jax.lax.cond(
-        needs.randomness, lambda: _draw(needs, scores, slot, position), lambda: likeliest
-    )
+    token = _when(needs.randomness, lambda: _draw(needs, scores, slot, position), lambda: likeliest)
     token = jnp.where(slot.rates.temperature > 0, token, likeliest)
 
     count = _top_count(logits)
-    top_logits, top_tokens = jax.lax.cond(
+    top_logits, top_tokens = _when(
         needs.top_logprobs,
         lambda: tuple(jax.lax.top_k(allowed, count)),
         lambda: (jnp.zeros(count), jnp.zeros(count, jnp.int32)),
@@ -156,10 +176,10 @@ def _sample_row(needs: _Needs, logits: jax.Array, slot: Slot, position: jax.Arra
     return Sampled(token, logits[token] - norm, top_tokens, top_logits - norm)
 
 
-def score(logits: jax.Array, targets: jax.Array, with_top: jax.Array) -> Sampled:
+def score(logits: jax.Array, targets: jax.Array, with_top: Any) -> Sampled:
     """As if `targets` had been sampled from `logits`, both with rows and time as first axes."""
     rows, count = logits.reshape(targets.size, -1), _top_count(logits)
-    top_logits, top_tokens = jax.lax.cond(
+    top_logits, top_tokens = _when(
         with_top,
         lambda: tuple(jax.lax.top_k(rows, count)),
         lambda: (jnp.zeros((len(rows), count)), jnp.zeros((len(rows), count), jnp.int32)),
@@ -208,8 +228,8 @@ def _draw(needs: _Needs, scores: jax.Array, slot: Slot, position: jax.Array) -> 
     def cut_to_p(probs: jax.Array) -> jax.Array:
         return jnp.where(top_p < 1, _keep_top(probs, probs, top_p * probs.sum()), probs)
 
-    probs = jax.lax.cond(needs.top_k, cut_to_k, lambda probs: probs, probs)
-    probs = jax.lax.cond(needs.top_p, cut_to_p, lambda probs: probs, probs)
+    probs = _when(needs.top_k, cut_to_k, lambda probs: probs, probs)
+    probs = _when(needs.top_p, cut_to_p, lambda probs: probs, probs)
     kept = jnp.where(probs >= min_p, jnp.log(probs), -jnp.inf)
     key = jax.random.wrap_key_data(slot.key, impl="threefry2x32")
     noise = jax.random.gumbel(

@@ -4,9 +4,6 @@ import dataclasses
 import re
 from typing import Any
 
-import jax
-import numpy as np
-
 from ..checkpoints import format
 from ..checkpoints.manager import clear_unfinished, move_aside
 from ..checkpoints.reader import Checkpoint
@@ -14,6 +11,7 @@ from ..config.experiment import Experiment
 from ..config.knobs import Role
 from ..core import console, files, trees
 from ..core.errors import UserError
+from ..kernels.quantized import is_quantized
 from ..models import lora
 from ..tasks.task import TrainState
 from .finder import CheckpointFinder
@@ -95,11 +93,13 @@ def clear_the_way(launch: Launch, start: Start) -> None:
 def initial_state(
     session: Session, checkpoint: Checkpoint | None, warm_source: Checkpoint | None
 ) -> TrainState:
-    layout = state_layout(session)
+    layout = session.state_layout
     session.backend.require_room(layout)
     if checkpoint is None:
         pretrained = session.task.pretrained
-        given = pretrained.load(trees.flatten(layout.params)) if pretrained else {}
+        given = (
+            pretrained.load(trees.flatten(session.float_layout), session.hold) if pretrained else {}
+        )
         given |= _warm_weights(session, warm_source) if warm_source else {}
         state = _fresh_state(session, layout, given)
         kept = trees.flatten({"model_state": layout.model_state})
@@ -123,25 +123,9 @@ def initial_state(
     if not afresh:
         return state
     console.say(f"Starting afresh, since the config has changed: {', '.join(afresh)}.")
+    weights = trees.flatten(state.params, is_quantized)
     kept = {name: array for name, array in restored.items() if not name.startswith("params.")}
-    return trees.fill(_fresh_state(session, layout, trees.flatten(state.params)), kept)
-
-
-def state_layout(session: Session) -> TrainState:
-    """The training state as abstract arrays. Optimizer state is sharded like its parameter."""
-    shapes = jax.eval_shape(session.init_state, session.layout, np.uint32(0))
-    weights = trees.flatten(session.layout)
-
-    def lay_out(path: Any, array: Any) -> jax.ShapeDtypeStruct:
-        weight = weights.get(getattr(path[-1], "key", ""))
-        sharding = (
-            weight.sharding
-            if weight and weight.shape == array.shape
-            else session.backend.replicated
-        )
-        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
-
-    return jax.tree.map_with_path(lay_out, shapes).replace(params=session.layout)
+    return trees.fill(_fresh_state(session, layout, weights), kept)
 
 
 def warm_start_source(experiment: Experiment, launch: Launch) -> Checkpoint | None:
@@ -152,14 +136,16 @@ def warm_start_source(experiment: Experiment, launch: Launch) -> Checkpoint | No
 
 
 def _warm_weights(session: Session, source: Checkpoint) -> dict[str, Any]:
-    experiment, wanted = session.experiment, trees.flatten(session.layout)
+    is_alike = source.manifest.knobs.get("frozen_dtype", "auto") == session.task.frozen_dtype
+    layout = session.layout if is_alike else session.float_layout
+    experiment, wanted = session.experiment, trees.flatten(layout)
     skipped = {
         n
         for skip in experiment.warm_start_skip
         for n in trees.matching("warm_start_skip", skip, wanted)
     }
     ours, theirs = experiment.assets.values.get("tokenizer"), source.assets().get("tokenizer")
-    if ours != theirs and "embedding" in wanted.keys() - skipped:
+    if ours != theirs and {"embedding", "embedding.values"} & (wanted.keys() - skipped):
         raise UserError(
             f"The tokenizer does not match that of {source.path}. Use the same one, or start the "
             "embedding afresh with --fdl.warm_start_skip=[embedding]."
@@ -188,7 +174,9 @@ def _warm_weights(session: Session, source: Checkpoint) -> dict[str, Any]:
     restored = source.restore({stored: wanted[name] for name, stored in names.items()})
     console.say(f"Warm start: {len(names)} of {len(wanted)} weights from {source.path}")
     # Two weights may come from one, and each needs a buffer of its own to be donated.
-    return {name: restored[stored].copy() for name, stored in names.items()}
+    found = trees.fill(layout, {name: restored[stored].copy() for name, stored in names.items()})
+    weights = trees.flatten(found, is_quantized)
+    return {name: x for name, x in weights.items() if name in names or f"{name}.values" in names}
 
 
 def _fresh_state(session: Session, layout: TrainState, given: dict[str, Any]) -> TrainState:

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Generator, Mapping
+import operator
+from collections.abc import Callable, Collection, Generator, Mapping
 from typing import Any
 
 import fiddle as fdl
@@ -23,10 +24,13 @@ from ..config.experiment import Experiment
 from ..core import axes, console, trees
 from ..core.arithmetic import cdiv
 from ..core.errors import UserError
-from ..core.protocols import Batch, ChecksMesh, ChoosesMicrobatches, Dataset, HasExampleBatch, Tree
+from ..core.protocols import Batch, ChecksMesh, Dataset, HasExampleBatch, Tree
+from ..kernels.quantized import is_quantized
 from ..models import lora
 from ..tasks.learner import Learner
 from ..tasks.task import Task, TrainState
+from .frozen import quantize_into, quantized_shapes
+from .memory import StepPlan, Workload, choose_plan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,34 +95,75 @@ class Session:
             self.task.model.check_mesh(self.backend.sizes)
 
     @functools.cached_property
+    def float_layout(self) -> Tree:
+        """The weights as abstract arrays with shardings, as the model creates them."""
+        return self.backend.lay_out(self._boxed_shapes)
+
+    @functools.cached_property
     def layout(self) -> Tree:
-        """The weights as abstract arrays with shardings."""
-        return self.backend.lay_out(jax.eval_shape(self._init_params, np.uint32(0)))
+        """The same as they are held: frozen matrices may be quantized."""
+        if not self.frozen_forms:
+            return self.float_layout
+        return self.backend.lay_out(quantized_shapes(self._boxed_shapes, self.frozen_forms))
+
+    @functools.cached_property
+    def frozen_forms(self) -> dict[str, str]:
+        return self.task.frozen_forms(trees.flatten(self.float_layout))
+
+    @functools.cached_property
+    def state_layout(self) -> TrainState:
+        """The training state as abstract arrays. Optimizer state is sharded like its parameter."""
+        shapes = jax.eval_shape(self.init_state, self.layout, np.uint32(0))
+        weights = trees.flatten(self.layout)
+
+        def lay_out(path: Any, array: Any) -> jax.ShapeDtypeStruct:
+            weight = weights.get(getattr(path[-1], "key", ""))
+            is_alike = weight and weight.shape == array.shape
+            sharding = weight.sharding if weight and is_alike else self.backend.replicated
+            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+        return jax.tree.map_with_path(lay_out, shapes).replace(params=self.layout)
 
     def init_state(self, params: Tree, seed: Any) -> TrainState:
         """The state of a run that starts from `params`."""
         return self.task.init_state(params, seed).replace(model_state=self._init_model_state(seed))
 
+    def hold(self, name: str, array: Any) -> Any:
+        """A weight in the form in which it is held."""
+        if name not in self.frozen_forms or is_quantized(array):
+            return array
+        layout = functools.reduce(operator.getitem, name.split("."), self.layout)
+        return quantize_into(layout, array, self.frozen_forms[name])
+
     def complete(self, given: dict[str, Any]) -> Tree:
         """All the weights: those `given` by name, and fresh ones for the rest."""
-        missing = {n: x for n, x in trees.flatten(self.layout).items() if n not in given}
+        missing = {n: x for n, x in trees.flatten(self.float_layout).items() if n not in given}
 
         def draw(_: None, seed: Any) -> dict[str, Any]:
             fresh = trees.flatten(nn.unbox(self._init_params(seed)))
             return {name: fresh[name] for name in missing}
 
         drawn = self.backend.create(draw, missing, None, self.experiment.seed) if missing else {}
-        return trees.fill(self.layout, given | drawn)
+        return trees.fill(
+            self.float_layout, {n: self.hold(n, x) for n, x in (given | drawn).items()}
+        )
+
+    def plan(self, dataset: Dataset, row: Callable[[], Batch]) -> StepPlan:
+        """How steps on `dataset` fit the devices. For training, the task takes the remat chosen."""
+        state = self.state_layout if dataset.is_training and self.task.learner else None
+        rows = cdiv(dataset.batch_size, self.backend.row_shards)
+        work = Workload(self.task, self.backend, self.float_layout, state or self.layout)
+        plan = choose_plan(work, row, rows, self.experiment.microbatches)
+        if state:
+            self.task.model = plan.model
+        return plan
 
     def feed(self, dataset: Dataset, start: int = 0) -> tuple[Generator[Fed], int]:
         """The dataset's batches on the devices, and the number of microbatches in each."""
-        rows = cdiv(dataset.batch_size, self.backend.row_shards)
-        count = self.experiment.microbatches
-        if count is None:
-            model, at_once = self.task.model, rows
-            if isinstance(model, ChoosesMicrobatches):
-                at_once = model.rows_at_once(first_row(dataset)) or rows
-            count = min(n for n in range(1, rows + 1) if rows % n == 0 and rows // n <= at_once)
+        plan = self.plan(dataset, lambda: first_row(dataset))
+        if dataset.is_training and plan.memory:
+            console.say(plan.describe(self.backend.memory))
+        count = plan.microbatches
         return feed(dataset, self.backend, count, start, self.runtime.prefetch_batches), count
 
     def weights(self, checkpoint: Checkpoint | None, dtype: str | None = None) -> Weights:
@@ -127,10 +172,9 @@ class Session:
         self.backend.require_room(trees.with_float_dtype(wanted, dtype))
         if checkpoint is None:
             assert self.task.pretrained
-            loaded = self.task.pretrained.load(trees.with_float_dtype(wanted, dtype))
-            if drawn := [
-                name for name in wanted if name not in loaded and not lora.is_adapter(name)
-            ]:
+            floats = trees.with_float_dtype(trees.flatten(self.float_layout), dtype)
+            loaded = self.task.pretrained.load(floats, self.hold)
+            if drawn := [n for n in floats if n not in loaded and not lora.is_adapter(n)]:
                 console.say(f"The pretrained model lacks {trees.some(drawn)}, so these are random.")
             return Weights(*self.identify(None), self.complete(loaded), key)
         require_same_weights(checkpoint, wanted)
@@ -163,7 +207,7 @@ class Session:
         )
 
     def describe(self) -> str:
-        count = sum(math.prod(array.shape) for array in jax.tree.leaves(self.layout))
+        count = sum(math.prod(array.shape) for array in jax.tree.leaves(self.float_layout))
         return f"{self.experiment.qualified_name()}: {count:,} parameters on {self.backend}"
 
     def config_text(self) -> str:
@@ -179,6 +223,10 @@ class Session:
             "\n\n".join([f"# {self.experiment.qualified_name()}\n" + "\n".join(knobs), *configs])
             + "\n"
         )
+
+    @functools.cached_property
+    def _boxed_shapes(self) -> Tree:
+        return jax.eval_shape(self._init_params, np.uint32(0))
 
     def _init_params(self, seed: Any) -> Tree:
         # A stream apart from the one that dropout draws on.

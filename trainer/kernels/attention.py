@@ -1,41 +1,30 @@
 """Attention over whole rows, for training and scoring."""
 
 import functools
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import PartitionSpec
 
+from ..core import axes
 from ..core.arithmetic import cdiv
 from ..core.axes import constrain
 from . import target
-from .gpu import attention as cudnn
+from .gpu import attention as gpu
+from .masks import AttentionMask
 from .matmul import matmul
+from .tpu import attention as tpu
 
 KEPT = "attention"
 """Names the arrays that the backward pass should not have to compute again."""
+_BY_HEADS = "batch", None, "whole_length_heads", None
 _QUERY_BLOCK = 128
 _MOST_BLOCKS = 8
 _LONGEST_ROW_WITH_KEPT_WEIGHTS = 1024
-
-
-class AttentionMask(NamedTuple):
-    """What a position attends to: the last `window` of its own segment, itself included."""
-
-    segment_ids: jax.Array | None = None
-    window: int | None = None
-    causal: bool = True
-    prefix: Any = None
-    """Further keys and values, each [length, kv_heads, head_dim], that all positions see."""
-    bias: jax.Array | None = None
-    """[heads, 2n - 1]: what is added to a score, for each distance from 1 - n to n - 1."""
-
-    def bias_at(self, distance: jax.Array) -> jax.Array:
-        """[heads, *distance.shape]."""
-        assert self.bias is not None
-        return jnp.take(self.bias, distance + self.bias.shape[1] // 2, axis=1, mode="clip")
 
 
 def attention(
@@ -48,15 +37,42 @@ def attention(
 ) -> jax.Array:
     """All are [batch, time, heads, size]. `key` and `value` may have fewer heads, each shared by a
     group of query heads."""
+    form = target.fused_form("attention", {"gpu": gpu, "tpu": tpu}, query, value, mask, dtype)
+    if form:
+        return _on_each_device(form, query, key, value, mask, scale, dtype)
     # A sequence axis splits the heads here, so that each device sees whole rows.
-    query, key, value = (
-        constrain(x, "batch", None, "whole_length_heads", None) for x in (query, key, value)
-    )
-    segments, window, causal, prefix, bias = mask
-    may_fuse = target.current().has_cudnn_attention and not prefix and bias is None
-    if may_fuse and cudnn.fits(query, value, segments is not None, dtype):
-        return cudnn.attention(query, key, value, segments, window, causal, scale, dtype)
+    query, key, value = (constrain(x, *_BY_HEADS) for x in (query, key, value))
     return reference(query, key, value, mask, scale, dtype)
+
+
+def _on_each_device(
+    form: Any,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: AttentionMask,
+    scale: float,
+    dtype: str,
+) -> jax.Array:
+    """Each device takes whole rows and some heads. Key-value heads that are too few to share out
+    are repeated. Padding that the kernel needs is a segment apart."""
+    spec = axes.spec_of(query.shape, *_BY_HEADS)
+    parts = axes.shards_of(spec, 2)
+    repeats = parts // math.gcd(parts, key.shape[2])
+    key, value = (jnp.repeat(x.astype(dtype), repeats, axis=2) for x in (key, value))
+
+    length, segments = query.shape[1], mask.segment_ids
+    spare = [(0, 0), (0, -length % form.MULTIPLE)]
+    if segments is not None or (spare[1][1] and not mask.causal):
+        segments = jnp.broadcast_to(0 if segments is None else segments, query.shape[:2])
+        segments = jnp.pad(segments.astype(jnp.int32), spare, constant_values=-1)
+
+    def run(*arrays: Any) -> jax.Array:
+        qkv = (jnp.pad(x, [*spare, (0, 0), (0, 0)]) for x in arrays[:3])
+        return form.attention(*qkv, mask._replace(segment_ids=arrays[3]), scale)[:, :length]
+
+    inputs = spec, spec, spec, PartitionSpec(*tuple(spec)[:1])
+    return axes.per_device(run, inputs, spec)(query.astype(dtype), key, value, segments)
 
 
 def reference(

@@ -1,7 +1,8 @@
 """Sends each token to the experts that it chose. None is dropped, and no other is computed.
 
-The (token, expert) pairs are sorted by expert and cut into tiles, and a loop runs for as many
-tiles as there are. XLA's own ragged product would, off the TPU, run every expert on every token.
+The (token, expert) pairs are sorted by expert and cut into tiles. The reference loops over as many
+tiles as there are; an accelerator takes them all in one kernel for each product. XLA's own ragged
+product would, off the TPU, run every expert on every token.
 """
 
 import functools
@@ -15,38 +16,105 @@ from jax.sharding import PartitionSpec
 from ..core import axes
 from ..core.arithmetic import cdiv
 from ..core.protocols import Tree
-from . import target
+from . import target, tuning
+from .gpu import grouped_matmul as gpu
+from .matmul import linear
+from .quantized import ScaledMatrix, is_quantized
+from .tpu import grouped_matmul as tpu
 
-Expert = Callable[[Tree, jax.Array, jax.Array], jax.Array]
-"""From one expert's weights, tokens [n, width] and gates [n, 1] to its share of their output."""
+Projection = Callable[[str, jax.Array], jax.Array]
+"""Maps each row through its own expert's matrix of that name."""
+Expert = Callable[[Projection, jax.Array, jax.Array], jax.Array]
+"""From tokens [n, width] and gates [n, 1] to their experts' shares of the output."""
 
 
 def mix_experts(
-    expert: Expert, weights: Tree, names: Tree, x: jax.Array, choices: jax.Array, gates: jax.Array
+    expert: Expert,
+    weights: Tree,
+    names: Tree,
+    x: jax.Array,
+    choices: jax.Array,
+    gates: jax.Array,
+    dtype: str,
 ) -> jax.Array:
     """`weights` maps to stacks [experts, out, in], whose logical axes are in `names`. `x` is
     [batch, time, width]; `choices` and `gates` are [batch, time, experts for each token]."""
-    count = len(jax.tree.leaves(weights)[0])
+    count, narrow = len(jax.tree.leaves(weights)[0]), tuning.transfer_dtype(dtype)
+    splits = {name: axes.spec_of(w.shape, *names[name]) for name, w in weights.items()}
+    sizes = [w.shape[n] // axes.shards_of(splits[k], n) for k, w in weights.items() for n in (1, 2)]
+    form = target.fused_form("experts", {"gpu": gpu, "tpu": tpu}, sizes, dtype)
+
+    def usable(stack: Any) -> Any:
+        if isinstance(stack, ScaledMatrix) and not form:
+            return stack
+        return stack.astype(dtype) if is_quantized(stack) else tuning.for_transfer(stack, dtype)
+
+    weights = {name: usable(stack) for name, stack in weights.items()}
     specs = {
         name: jax.tree.map(lambda w, name=name: axes.spec_of(w.shape, *names[name]), stack)
         for name, stack in weights.items()
     }
     # Devices that share out the weights see the same tokens, and their outputs add up.
-    sharing = tuple(dict.fromkeys(jax.tree.leaves([tuple(s) for s in jax.tree.leaves(specs)])))
+    sharing = tuple(dict.fromkeys(jax.tree.leaves([tuple(s) for s in splits.values()])))
     rows = axes.spec_of(x.shape, "batch", "length")
     tokens = PartitionSpec(
         *(tuple(a for a in jax.tree.leaves(part) if a not in sharing) for part in rows)
     )
 
+    def with_one_expert(own: Tree, *inputs: jax.Array) -> jax.Array:
+        return expert(lambda name, rows: linear(rows, own[name], dtype), *inputs)
+
     def on_own_share(weights: Tree, ids: jax.Array, *arrays: jax.Array) -> jax.Array:
         x, choices, gates = (array.reshape(-1, array.shape[-1]) for array in arrays)
         own = jnp.where((choices >= ids[0]) & (choices <= ids[-1]), choices - ids[0], len(ids))
-        tile = _tile_size(choices.size / count)
-        return _mix(expert, tile, weights, x, own, gates).reshape(1, *arrays[0].shape)
+        if form:
+            y = _mix_at_once(form, expert, form.tile_size(own.size / count), weights, x, own, gates)
+        else:
+            tile = _tile_size(own.size / count)
+            y = _mix(with_one_expert, tile, weights, x.astype(jnp.float32), own, gates)
+        return y.astype(narrow).reshape(1, *arrays[0].shape)
 
     inputs = specs, axes.spec_of([count], "experts"), tokens, tokens, tokens
-    shares = axes.per_shard(on_own_share, inputs, PartitionSpec(sharing, *tokens))
-    return shares(weights, jnp.arange(count), x, choices, gates).sum(0)
+    split = axes.per_device if form else axes.per_shard
+    shares = split(on_own_share, inputs, PartitionSpec(sharing, *tokens))
+    return jax.lax.reduce_sum(
+        shares(weights, jnp.arange(count), x.astype(narrow), choices, gates), [0]
+    )
+
+
+def _mix_at_once(
+    form: Any, expert: Expert, tile: int, weights: Tree, x: Any, choices: Any, gates: Any
+) -> jax.Array:
+    """Each pair gets a slot in a buffer with room for all of them, wherever they go."""
+    count, pairs = len(next(iter(weights.values()))), choices.ravel()
+    slots = (cdiv(pairs.size, tile) + count) * tile
+    loads = (pairs[:, None] == jnp.arange(count)).sum(0, dtype=jnp.int32)
+    tiles = cdiv(loads, tile)
+    gaps = tiles * tile - loads
+    # A pair's slot is its rank, plus the room left over in the tiles of earlier experts.
+    ranks = jnp.zeros_like(pairs).at[jnp.argsort(pairs)].set(jnp.arange(pairs.size))
+    slot_of_pair = jnp.where(pairs < count, ranks + (jnp.cumsum(gaps) - gaps)[pairs], slots)
+    pair_of_slot = jnp.full(slots, pairs.size).at[slot_of_pair].set(jnp.arange(pairs.size))[:, None]
+    by_token = pair_of_slot // choices.shape[1], slot_of_pair.reshape(choices.shape)
+
+    def through(name: str, rows: jax.Array) -> jax.Array:
+        return form.grouped_matmul(rows.astype(weights[name].dtype), weights[name], tiles, tile)
+
+    gates = _gather(gates.reshape(-1, 1), pair_of_slot, slot_of_pair[:, None])
+    return _gather(expert(through, _gather(x, *by_token), gates), *by_token[::-1])
+
+
+@jax.custom_vjp
+def _gather(x: jax.Array, sources: jax.Array, inverse: jax.Array) -> jax.Array:
+    """Each row is the sum of its `sources`; one past the end is zero. With the `inverse` map, the
+    gradient is a gather too, which is faster than a scatter and never reads an unused slot."""
+    return x.at[sources].get(mode="fill", fill_value=0).sum(1)
+
+
+_gather.defvjp(
+    lambda x, sources, inverse: (_gather(x, sources, inverse), (inverse, sources)),
+    lambda maps, gradient: (_gather(gradient, *maps), None, None),
+)
 
 
 def _tile_size(mean_load: float) -> int:
@@ -79,27 +147,30 @@ def _over_tiles(step: Callable[..., Tree], carry: Tree, tile: int, *arguments: A
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _mix(expert: Expert, tile: int, *arguments: Any) -> jax.Array:
+def _mix(expert: Any, tile: int, *arguments: Any) -> jax.Array:
     def add(y: jax.Array, own: Any, pairs: Any, rows: jax.Array, given: Any) -> jax.Array:
         return y.at[rows].add(expert(*given), mode="drop")
 
     return _over_tiles(add, jnp.zeros(arguments[1].shape), tile, *arguments)
 
 
-def _backward(expert: Expert, tile: int, arguments: Any, outer: jax.Array) -> tuple[Any, ...]:
+def _backward(expert: Any, tile: int, arguments: Any, outer: jax.Array) -> tuple[Any, ...]:
     """Computes each tile again, so that nothing is kept but the inputs."""
     weights, x, _, gates = arguments
+    floats = {name: stack for name, stack in weights.items() if not is_quantized(stack)}
 
     def add(sums: Tree, own: jax.Array, pairs: jax.Array, rows: jax.Array, given: Any) -> Tree:
         d_weights, d_x, d_gates = jax.vjp(expert, *given)[1](outer[rows])
+        d_floats = {name: d_weights[name] for name in floats}
         return (
-            jax.tree.map(lambda whole, part: _add_at(whole, own, part), sums[0], d_weights),
+            jax.tree.map(lambda whole, part: _add_at(whole, own, part), sums[0], d_floats),
             sums[1].at[rows].add(d_x, mode="drop"),
             sums[2].at[pairs].set(d_gates[:, 0], mode="drop"),
         )
 
-    zeros = jax.tree.map(jnp.zeros_like, (weights, x, gates.ravel()))
-    d_weights, d_x, d_gates = _over_tiles(add, zeros, tile, *arguments)
+    zeros = jax.tree.map(lambda array: jnp.zeros(array.shape), (floats, x, gates.ravel()))
+    sums, d_x, d_gates = _over_tiles(add, zeros, tile, *arguments)
+    d_weights = dict.fromkeys(weights) | {n: sums[n].astype(floats[n].dtype) for n in floats}
     return d_weights, d_x, None, d_gates.reshape(gates.shape)
 
 

@@ -1,77 +1,128 @@
 """Matrix products in the compute dtype, accumulated in float32, forward and backward."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from . import target
+from . import target, tuning
 from .cpu import matmul as cpu
-from .quantized import Int8Matrix
-
-Matrix = jax.Array | Int8Matrix
+from .quantized import Int4Matrix, Matrix, ScaledMatrix, is_quantized
 
 
-def matmul(spec: str, left: jax.Array, right: jax.Array, dtype: str) -> jax.Array:
-    """A two-operand `einsum` with a float32 result. On the CPU, a large operand with little work
-    for each element belongs on the left."""
-    return _matmul(spec, dtype, (left.dtype, right.dtype), left, right)
+def matmul(
+    spec: str, left: jax.Array, right: jax.Array, dtype: str, result: str = "float32"
+) -> jax.Array:
+    """A two-operand `einsum`. It and its gradients are rounded to `result` before devices add
+    them up. On the CPU, a large operand with little work for each element belongs on the left."""
+    return _matmul(spec, dtype, result, (left.dtype, right.dtype), left, right)
 
 
-def linear(x: jax.Array, matrix: Matrix, dtype: str) -> jax.Array:
+def linear(x: jax.Array, matrix: Matrix, dtype: str, result: str = "float32") -> jax.Array:
     """Maps the last axis of `x` through a matrix stored [out, in]."""
     rows = x.reshape(-1, x.shape[-1])
     is_few = target.current().is_cpu and len(rows) <= cpu.FEW_ROWS
-    if isinstance(matrix, Int8Matrix):
-        if is_few and len(rows) <= cpu.MOST_ROWS_FOR_INT8:
-            y = cpu.int8_linear(rows, matrix)
-        else:
-            y = matmul("ni,oi->no", rows, matrix.values.astype(dtype), dtype) * matrix.scale
+    if isinstance(matrix, ScaledMatrix | Int4Matrix):
+        y = _quantized_linear(dtype, result, rows.dtype, rows, matrix)
     elif is_few and cpu.reads_in_place(rows, matrix):
         y = cpu.in_place(rows.astype(dtype).astype(jnp.float32), matrix, jnp.float32)
     elif is_few:
         y = matmul("oi,ni->no", matrix, rows, dtype)
     else:
-        y = matmul("ni,oi->no", rows, matrix, dtype)
+        y = matmul("ni,oi->no", rows, matrix, dtype, result)
     return y.reshape(*x.shape[:-1], -1)
 
 
-def _multiply(spec: str, left: jax.Array, right: jax.Array) -> jax.Array:
+def project(x: jax.Array, matrix: Matrix, dtype: str, precision: str = "default") -> jax.Array:
+    """`linear` for a layer, whose result is an activation. `precision` may be int8 or fp8."""
+    result = tuning.transfer_dtype(dtype)
+    if precision == "default":
+        return linear(x, matrix, dtype, result)
+    rows = x.reshape(-1, x.shape[-1])
+    return _low_precision(dtype, result, precision, rows, matrix).reshape(*x.shape[:-1], -1)
+
+
+def _multiply(spec: str, left: jax.Array, right: jax.Array, result: str) -> jax.Array:
     if target.current().is_cpu:
-        return cpu.einsum(spec, left, right)
+        return cpu.einsum(spec, left, right).astype(result)
     # Accelerators would otherwise round float32 operands to fewer bits.
     precision = "highest" if left.dtype == jnp.float32 else None
-    return jnp.einsum(spec, left, right, precision=precision, preferred_element_type=jnp.float32)
+    return jnp.einsum(spec, left, right, precision=precision, preferred_element_type=result)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _matmul(
-    spec: str, dtype: str, given: tuple[jnp.dtype, ...], left: jax.Array, right: jax.Array
-) -> jax.Array:
-    return _forward(spec, dtype, given, left, right)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2, 3))
+def _matmul(spec: str, dtype: str, result: str, given: Any, *operands: jax.Array) -> jax.Array:
+    return _forward(spec, dtype, result, given, *operands)[0]
 
 
 def _forward(
-    spec: str, dtype: str, given: tuple[jnp.dtype, ...], left: jax.Array, right: jax.Array
+    spec: str, dtype: str, result: str, given: Any, left: jax.Array, right: jax.Array
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     operands = left.astype(dtype), right.astype(dtype)
-    return _multiply(spec, *operands), operands
+    return _multiply(spec, *operands, result), operands
 
 
 def _backward(
-    spec: str,
-    dtype: str,
-    given: tuple[jnp.dtype, ...],
-    operands: tuple[jax.Array, jax.Array],
-    gradient: jax.Array,
+    spec: str, dtype: str, result: str, given: Any, operands: Any, gradient: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """JAX's own rule would multiply by the float32 gradient, and round the results instead."""
     left, right, out = spec.replace("->", ",").split(",")
     gradient = gradient.astype(dtype)
     return (
-        _multiply(f"{out},{right}->{left}", gradient, operands[1]).astype(given[0]),
-        _multiply(f"{left},{out}->{right}", operands[0], gradient).astype(given[1]),
+        _multiply(f"{out},{right}->{left}", gradient, operands[1], result).astype(given[0]),
+        _multiply(f"{left},{out}->{right}", operands[0], gradient, result).astype(given[1]),
     )
 
 
 _matmul.defvjp(_forward, _backward)
+
+
+# A quantized matrix gets no gradient, and is widened again for the backward pass, not kept so.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _quantized_linear(dtype: str, result: str, given: Any, rows: Any, matrix: Any) -> jax.Array:
+    if isinstance(matrix, Int4Matrix):
+        return linear(rows, matrix.astype(dtype), dtype, result)
+    if target.current().is_cpu and cpu.multiplies_int8(rows, matrix):
+        return cpu.int8_linear(rows, matrix)
+    sums = matmul("ni,oi->no", rows, matrix.values.astype(dtype), dtype, result)
+    return (sums * matrix.scale).astype(result)
+
+
+def _quantized_backward(dtype: str, result: str, given: Any, matrix: Any, gradient: Any) -> Any:
+    # The barrier keeps the compiler from widening it early, or reusing the forward pass's copy.
+    matrix, gradient = jax.lax.optimization_barrier((matrix, gradient))
+    return matmul("no,oi->ni", gradient, matrix.astype(dtype), dtype, result).astype(given), None
+
+
+_quantized_linear.defvjp(
+    lambda *inputs: (_quantized_linear(*inputs), inputs[-1]), _quantized_backward
+)
+
+
+# Each token and each output channel has a scale of its own, taken from this call's values. So
+# there is no state to save, and no token's result depends on another's.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _low_precision(dtype: str, result: str, precision: str, rows: Any, matrix: Any) -> jax.Array:
+    if not (isinstance(matrix, ScaledMatrix) and matrix.precision == precision):
+        matrix = ScaledMatrix.of(matrix.astype(jnp.float32), precision)
+    rows = ScaledMatrix.of(rows, precision)
+    if target.current().is_cpu:  # Both kinds of value are exact in bfloat16.
+        sums = linear(rows.values.astype(dtype), matrix.values.astype(dtype), dtype)
+    else:
+        wide = jnp.int32 if precision == "int8" else result
+        sums = jnp.einsum("ni,oi->no", rows.values, matrix.values, preferred_element_type=wide)
+    return (sums * rows.scale[:, None] * matrix.scale).astype(result)
+
+
+def _low_backward(dtype: str, result: str, precision: str, saved: Any, gradient: Any) -> Any:
+    """A weight's gradient stays in `dtype`: it sums over tokens, which share no scale."""
+    rows, matrix = saved
+    d_rows = _low_precision(dtype, result, precision, gradient, matrix.astype(jnp.float32).T)
+    if is_quantized(matrix):
+        return d_rows.astype(rows.dtype), None
+    d_matrix = matmul("ni,no->oi", rows, gradient, dtype, result)
+    return d_rows.astype(rows.dtype), d_matrix.astype(matrix.dtype)
+
+
+_low_precision.defvjp(lambda *inputs: (_low_precision(*inputs), inputs[-2:]), _low_backward)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from . import target
 from .quantized import quantize, scale_for
 
 
@@ -80,7 +81,8 @@ class Store(struct.PyTreeNode):
 
 # XLA on the CPU would widen a whole bfloat16 pool to update it, so its bits are stored instead.
 def _to_bits(x: jax.Array) -> jax.Array:
-    return jax.lax.bitcast_convert_type(x, jnp.uint16) if x.dtype == jnp.bfloat16 else x
+    as_bits = x.dtype == jnp.bfloat16 and target.current().is_cpu
+    return jax.lax.bitcast_convert_type(x, jnp.uint16) if as_bits else x
 
 
 def _from_bits(x: jax.Array) -> jax.Array:

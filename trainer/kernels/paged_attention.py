@@ -6,13 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.sharding import PartitionSpec
 
+from ..core import axes
 from ..core.arithmetic import cdiv
 from . import target
-from .attention import AttentionMask
 from .cpu import paged_attention as cpu
+from .gpu import paged_attention as gpu
+from .masks import AttentionMask
 from .matmul import matmul
 from .page_store import Store
+from .tpu import paged_attention as tpu
 
 
 class Placement(struct.PyTreeNode):
@@ -61,6 +65,33 @@ def paged_attention(
     dtype: str,
 ) -> jax.Array:
     """`query` is [rows, time, heads, size]. The stores already hold these tokens."""
+    # On a TPU, a prefill's many queries share each copy of a page, and loops never leave the chip.
+    forms = {"gpu": gpu} | ({"tpu": tpu} if query.shape[1] == 1 else {})
+    form = target.fused_form("paged attention", forms, query, keys, values, mask, dtype)
+    if not form:
+        return reference(query, keys, values, placement, mask, scale, dtype)
+    pools = axes.spec_of(keys.data.shape, "heads")
+    heads, whole = PartitionSpec(None, None, *tuple(pools)[:1]), PartitionSpec()
+    kernel = functools.partial(form.paged_attention, window=mask.window, scale=scale)
+    return axes.per_device(kernel, (heads, pools, pools, whole, whole, whole), heads)(
+        query.astype(dtype),
+        keys.data,
+        values.data,
+        placement.positions(query.shape[1]),
+        placement.starts + placement.lengths,
+        placement.page_table.reshape(len(query), -1),
+    )
+
+
+def reference(
+    query: jax.Array,
+    keys: Store,
+    values: Store,
+    placement: Placement,
+    mask: AttentionMask,
+    scale: float,
+    dtype: str,
+) -> jax.Array:
     rows, length, heads, head_dim = query.shape
     kv_heads, is_cpu = len(keys.data), target.current().is_cpu
     in_place = is_cpu and cpu.reads_in_place(length, placement.page_size)

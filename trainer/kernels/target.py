@@ -1,16 +1,19 @@
 """The hardware that a program is traced for. It is the only thing that chooses a kernel's form."""
 
 import dataclasses
+import functools
 import re
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import jax
 
-from ..core import hardware
+from ..core import console, hardware
+from ..core.errors import UserError
 
 # JAX keys its caches by this, so a function traced for one target is never reused for another.
 _chosen = jax.make_user_context(None)
+_FIRST_GENERATION_WITH = {"gpu": {"int8": 7.5, "fp8": 8.9}, "tpu": {"int8": 4, "fp8": 7}}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,23 +24,41 @@ class Target:
     """`cpu`, `gpu` or `tpu`."""
     has_bfloat16: bool
     """Whether it multiplies bfloat16 natively. Emulated, that is slower than float32."""
-    has_cudnn_attention: bool = False
+    kind: str = ""
+    generation: float = 0
+    """An NVIDIA GPU's compute capability, or a TPU's version. With 0, kernels are portable."""
+    has_cudnn: bool = True
 
     @classmethod
     def of(cls, device: Any) -> Self:
         if device.platform == "cpu":
             return cls("cpu", bool(hardware.cpu_features() & {"avx512_bf16", "amx_bf16"}))
-        capability = getattr(device, "compute_capability", "")
-        is_ampere = bool(re.fullmatch(r"\d+\.\d+", capability)) and float(capability) >= 8
-        return cls(device.platform, is_ampere or device.platform == "tpu", is_ampere)
+        is_tpu, kind = device.platform == "tpu", device.device_kind
+        found = re.search(r"\d+" if is_tpu else r"^\d+\.\d+$", _version_of(device))
+        generation = float(found[0]) if found else 0
+        return cls(device.platform, is_tpu or generation >= 8, kind, generation)
+
+    @classmethod
+    def named(cls, accelerator: hardware.Accelerator) -> Self:
+        return cls(accelerator.platform, True, accelerator.kind, accelerator.generation)
 
     @property
     def is_cpu(self) -> bool:
         return self.platform == "cpu"
 
+    @property
+    def branches_on_the_host(self) -> bool:
+        """Whether each condition or loop that depends on data makes the device wait."""
+        return self.platform == "gpu"
+
+
+def _version_of(device: Any) -> str:
+    is_tpu = device.platform == "tpu"
+    return device.device_kind if is_tpu else str(getattr(device, "compute_capability", ""))
+
 
 ANY_ACCELERATOR = Target("gpu", has_bfloat16=True)
-"""For planning a job: an accelerator's sizes, with the kernels' portable forms."""
+"""An accelerator's sizes and dtypes, with the kernels' portable forms."""
 
 
 def current() -> Target:
@@ -53,3 +74,29 @@ def resolve_dtype(dtype: str) -> str:
     if dtype != "auto":
         return dtype
     return "bfloat16" if current().has_bfloat16 else "float32"
+
+
+def checked_precision(precision: str) -> str:
+    """The CPU emulates every precision. An accelerator that did would only be slower."""
+    target = current()
+    if target.generation < _FIRST_GENERATION_WITH.get(target.platform, {}).get(precision, 0):
+        raise UserError(
+            f"{target.kind} cannot multiply {precision}. Set --fdl.matmul_precision=default; "
+            "a checkpoint opens under any precision."
+        )
+    return precision
+
+
+def fused_form(operation: str, forms: dict[str, Any], *arguments: Any) -> Any:
+    """The target's module among `forms`, unless its `obstacle(*arguments)` gives a reason."""
+    target = current()
+    form = forms.get(target.platform) if target.generation else None
+    if form and (obstacle := form.obstacle(*arguments)):
+        say_once(f"No fused kernel for {operation}, since {obstacle}. Using the slower reference.")
+        return None
+    return form
+
+
+@functools.cache
+def say_once(text: str) -> None:
+    console.say(text)

@@ -1,7 +1,7 @@
 """The output projection and each target's loss, a chunk of tokens at a time.
 
-The logits of a whole batch are never held, and chunks without weight, such as prompts and
-padding, are never computed. `token_scores` is the reference, for any function that gives logits.
+The logits of a whole batch are never held. Chunks without weight, such as prompts and padding, are
+skipped, except on a GPU. `token_scores` is the reference, for any function that gives logits.
 `fused_token_scores`, for a plain matrix, takes the gradient while the logits are still there.
 """
 
@@ -16,8 +16,9 @@ from jax.sharding import PartitionSpec
 
 from ..core import axes
 from ..core.arithmetic import cdiv
-from . import target
+from . import target, tuning
 from .matmul import linear, matmul
+from .quantized import Matrix, dequantized
 
 _LOGITS_IN_A_CPU_CHUNK = 2**23
 _LEAST_TOKENS_IN_A_CPU_CHUNK = 256
@@ -57,7 +58,7 @@ def token_scores(
 
     @jax.checkpoint
     def score_chunk(part: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        return jax.lax.cond((part[2] != 0).any(), score, skip, *part)
+        return tuning.skipping((part[2] != 0).any(), score, skip, *part)
 
     def run(chunk: int, *arrays: jax.Array) -> TokenScores:
         parts = tuple(x.reshape(len(x), -1, chunk, *x.shape[2:]).swapaxes(0, 1) for x in arrays)
@@ -68,7 +69,7 @@ def token_scores(
 
 
 def fused_token_scores(
-    hidden: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array, dtype: str
+    hidden: jax.Array, table: Matrix, targets: jax.Array, weights: jax.Array, dtype: str
 ) -> TokenScores:
     """`table` is [vocabulary, width]. A gradient through `total` costs no second pass."""
 
@@ -83,7 +84,8 @@ def fused_token_scores(
 
     tokens = axes.spec_of(targets.shape, "batch", "scored_length")
     inputs = tokens, PartitionSpec(), tokens, tokens
-    scores = axes.per_shard(on_own_tokens, inputs, tokens)(hidden, table, targets, weights)
+    arrays = (tuning.for_transfer(x, dtype) for x in (hidden, dequantized(table)))
+    scores = axes.per_shard(on_own_tokens, inputs, tokens)(*arrays, targets, weights)
     return scores._replace(total=scores.total.sum())
 
 
@@ -104,6 +106,9 @@ def _in_chunks(
         jnp.pad(x, [(0, 0), (0, chunks * chunk - length)] + [(0, 0)] * (x.ndim - 2))
         for x in (hidden, targets, weights)
     ]
+    if target.current().branches_on_the_host:  # No chunk will be skipped.
+        total, *per_token = run(chunk, *padded)
+        return TokenScores(total, *jax.tree.map(lambda x: x[:, :length], per_token))
     order = jnp.argsort(padded[2] == 0, axis=1, stable=True)
     take = jax.vmap(lambda row, indices: row.at[indices].get(unique_indices=True))
     total, *per_token = run(chunk, *(take(x, order) for x in padded))
@@ -130,7 +135,7 @@ def _sweep(
 ) -> tuple[TokenScores, tuple[Any, Any]]:
     """Also computes the `wanted` gradients, of `hidden` and `table`, while the logits are there.
     Where `scored` is given, it tells how far each row must be read, since a weight may be zero."""
-    narrow = table.astype(dtype)
+    narrow, result = table.astype(dtype), tuning.transfer_dtype(dtype)
 
     def add_chunk(start: Any, size: int, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         losses, correct, d_hidden, d_table = carry
@@ -144,16 +149,15 @@ def _sweep(
             return jax.lax.dynamic_update_slice_in_dim(whole, part, start, axis=1)
 
         logits = linear(x, narrow, dtype)
-        best = logits.max(-1)
+        best, norm = _largest_and_total(logits)
         chosen = jnp.take_along_axis(logits, token[:, None], axis=1)[:, 0]
         exponentials = jnp.exp(logits - best[:, None])
-        norm = exponentials.sum(-1)
         losses = put(losses, jnp.where(weight != 0, jnp.log(norm) + best - chosen, 0))
         correct = put(correct, (chosen == best) & (weight != 0))
         is_target = jnp.arange(len(table)) == token[:, None]
         d_logits = exponentials * (weight / norm)[:, None] - is_target * weight[:, None]
         if wanted[0]:
-            d_hidden = put(d_hidden, matmul("nv,vd->nd", d_logits, narrow, dtype))
+            d_hidden = put(d_hidden, matmul("nv,vd->nd", d_logits, narrow, dtype, result))
         if wanted[1]:
             d_table += matmul("nv,nd->vd", d_logits, x, dtype)
         return losses, correct, d_hidden, d_table
@@ -161,7 +165,7 @@ def _sweep(
     carry = (
         jnp.zeros(targets.shape),
         jnp.zeros(targets.shape, bool),
-        jnp.zeros(hidden.shape) if wanted[0] else None,
+        jnp.zeros(hidden.shape, result) if wanted[0] else None,
         jnp.zeros(table.shape) if wanted[1] else None,
     )
 
@@ -172,6 +176,8 @@ def _sweep(
     small = max(1, chunk // 8)
     if chunk == targets.shape[1]:
         carry = add_chunk(0, chunk, carry)
+    elif target.current().branches_on_the_host:
+        carry = add_chunks(0, chunk, targets.shape[1] // chunk, carry)
     elif wanted[1]:  # Each chunk adds to the whole of the table's gradient, so none is small.
         carry = add_chunks(0, chunk, cdiv(needed, chunk), carry)
     else:
@@ -180,6 +186,23 @@ def _sweep(
         carry = add_chunks(whole * chunk, small, cdiv(needed - whole * chunk, small), carry)
     losses, correct, d_hidden, d_table = carry
     return TokenScores((losses * weights).sum(), losses, correct), (d_hidden, d_table)
+
+
+def _largest_and_total(logits: jax.Array) -> Any:
+    """Each row's largest logit, and the sum of its exponentials relative to that one. A GPU is
+    short of bandwidth, not arithmetic, so there they come from one pass."""
+    if target.current().platform != "gpu":
+        best = logits.max(-1)
+        return best, jnp.exp(logits - best[:, None]).sum(-1)
+
+    def merge(first: Any, second: Any) -> Any:
+        is_first = first[0] > second[0]
+        fade = jnp.exp(-jnp.abs(first[0] - second[0]))
+        total = jnp.where(is_first, first[1] + fade * second[1], second[1] + fade * first[1])
+        return jnp.maximum(first[0], second[0]), total
+
+    start = jnp.float32(-1e30), jnp.float32(0)
+    return jax.lax.reduce((logits, jnp.ones_like(logits)), start, merge, [1])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -203,6 +226,8 @@ def _backward(dtype: str, chunk: int, saved: Any, outer: TokenScores) -> tuple[A
         shares = scale * weights + jnp.where(weights != 0, outer.losses, 0)
         wanted = gradients[0] is not None, gradients[1] is not None
         gradients = _sweep(dtype, chunk, hidden, table, targets, shares, wanted, weights)[1]
+    pairs = zip(gradients, (hidden, table), strict=True)
+    gradients = [None if d is None else d.astype(x.dtype) for d, x in pairs]
     return *gradients, None, None if losses is None else losses * scale
 
 

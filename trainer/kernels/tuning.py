@@ -1,15 +1,26 @@
-"""Choices that change a model's speed and memory on the current target, but not its results."""
+"""Choices that change a model's speed and memory on the current target, but not what it means."""
+
+import dataclasses
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
 import jax
 
 from . import target
+from .gpu import compiler
 
 _MOST_UNROLLED_LAYERS = 16
 _LARGE_ON_A_CPU = 2**22  # Tokens x width x layers, of which a step keeps some 160 bytes each.
 
 
-def as_activation(x: jax.Array, dtype: str) -> jax.Array:
-    """Accelerators are short of bandwidth; on the CPU each conversion is the larger cost."""
+def transfer_dtype(dtype: str) -> str:
+    """Of arrays that go to memory or to other devices, in a model that computes in `dtype`.
+    Accelerators are short of bandwidth; on the CPU each conversion is the larger cost."""
+    return "float32" if target.current().is_cpu else dtype
+
+
+def for_transfer(x: Any, dtype: str) -> Any:
     return x if target.current().is_cpu else x.astype(dtype)
 
 
@@ -29,3 +40,21 @@ def microbatch_tokens(width: int, tokens_for_an_expert_tile: int) -> int | None:
     if not target.current().is_cpu:
         return None
     return max(512, 2**18 // width, tokens_for_an_expert_tile)
+
+
+def skipping(is_needed: jax.Array, work: Callable[..., Any], skip: Any, *inputs: Any) -> Any:
+    """`work(*inputs)`, or `skip(*inputs)` where it is not needed and asking that is cheap."""
+    if target.current().branches_on_the_host:
+        return work(*inputs)
+    return jax.lax.cond(is_needed, work, skip, *inputs)
+
+
+def compiler_options() -> dict[str, Any] | None:
+    """For the steps that train and evaluate."""
+    is_nvidia = target.current().platform == "gpu" and target.current().generation
+    return compiler.step_options() if is_nvidia else None
+
+
+def portable_kernels() -> AbstractContextManager[Any]:
+    """For tracing a model only to learn its weights."""
+    return target.use(dataclasses.replace(target.current(), generation=0))

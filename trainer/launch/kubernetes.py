@@ -8,7 +8,7 @@ import yaml
 
 from ..core import console, files
 from ..core.errors import Preempted, UserError
-from ..distributed.cluster import ADDRESS, COUNT
+from ..distributed.cluster import ADDRESS, COUNT, SLICE, SLICE_COORDINATOR, SLICES
 from .commands import submit
 from .plan import Group, LaunchPlan
 
@@ -67,19 +67,23 @@ def _job_set(plan: LaunchPlan, group: Group) -> list[Manifest]:
             "maxRestarts": plan.profile.max_restarts,
             "rules": [{"action": "FailJobSet", "onJobFailureReasons": ["PodFailurePolicy"]}],
         },
-        "replicatedJobs": [{"name": "w", "replicas": 1, "template": {"spec": job}}],
+        "replicatedJobs": [{"name": "w", "replicas": group.slices, "template": {"spec": job}}],
     }
-    return [_manifest(plan, "jobset.x-k8s.io/v1alpha2", "JobSet", name, spec)]
+    manifest = _manifest(plan, "jobset.x-k8s.io/v1alpha2", "JobSet", name, spec)
+    if group.slices > 1:  # On GKE a slice is a node pool, and each Job must have one to itself.
+        placement = {"alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"}
+        manifest["metadata"]["annotations"] = placement
+    return [manifest]
 
 
 def _job(plan: LaunchPlan, group: Group, first_pod: str) -> Manifest:
     profile = plan.profile
-    variables = {ADDRESS: f"{first_pod}:{_PORT}", COUNT: str(group.nodes), **plan.environment}
     limits = {
         "nvidia.com/gpu": profile.gpus_per_node,
         "google.com/tpu": profile.tpus_per_node,
         "cpu": profile.cpus_per_process,
         "memory": profile.memory_gb and f"{profile.memory_gb}Gi",
+        **profile.resources,
     }
     # NCCL needs more shared memory than a container has by default.
     volumes: list[Manifest] = [{"name": "shared-memory", "emptyDir": {"medium": "Memory"}}]
@@ -97,27 +101,46 @@ def _job(plan: LaunchPlan, group: Group, first_pod: str) -> Manifest:
         }
 
     main = container("meshloop", "meshloop", *group.arguments) | {
-        "env": [{"name": name, "value": _literal(value)} for name, value in variables.items()],
+        "env": _variables(plan, group, first_pod),
         "resources": {"limits": {name: str(size) for name, size in limits.items() if size}},
     }
+    if profile.capabilities:
+        main["securityContext"] = {"capabilities": {"add": list(profile.capabilities)}}
     folder = container("job-folder", "mkdir", "-p", plan.folder)
     pod = {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": profile.grace_seconds,
         "serviceAccountName": profile.service_account,
         "nodeSelector": dict(profile.node_selector),
+        "tolerations": [dict(each) for each in profile.tolerations],
+        "hostNetwork": profile.host_network,
+        "dnsPolicy": profile.host_network and "ClusterFirstWithHostNet",
         "initContainers": [] if files.is_remote(plan.folder) else [folder],
         "containers": [main],
         "volumes": volumes,
     }
+    template = {"spec": {key: value for key, value in pod.items() if value}}
+    if profile.annotations:
+        template["metadata"] = {"annotations": dict(profile.annotations)}
     mistake = {"operator": "In", "values": [UserError.exit_status]}
     return {
         "completionMode": "Indexed",
         "completions": group.nodes,
         "parallelism": group.nodes,
         "podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": mistake}]},
-        "template": {"spec": {key: value for key, value in pod.items() if value}},
+        "template": template,
     }
+
+
+def _variables(plan: LaunchPlan, group: Group, first_pod: str) -> list[Manifest]:
+    known = {ADDRESS: f"{first_pod}:{_PORT}", COUNT: str(group.nodes * group.slices)}
+    own: list[Manifest] = []
+    if group.slices > 1:
+        known |= {SLICES: str(group.slices), SLICE_COORDINATOR: first_pod}
+        index = {"fieldPath": "metadata.annotations['jobset.sigs.k8s.io/job-index']"}
+        own = [{"name": SLICE, "valueFrom": {"fieldRef": index}}]
+    given = (known | plan.environment).items()
+    return [*({"name": name, "value": _literal(value)} for name, value in given), *own]
 
 
 def _manifest(plan: LaunchPlan, version: str, kind: str, name: str, spec: Manifest) -> Manifest:

@@ -32,7 +32,13 @@ PROFILE: Table = {
     "mount_path": (str, "/data"),
     "service_account": (str, ""),
     "node_selector": (dict[str, str], {}),
+    "annotations": (dict[str, str], {}),
+    "tolerations": (list[dict[str, str | int]], []),
+    "resources": (dict[str, str | int], {}),
+    "host_network": (bool, False),
+    "capabilities": (list[str], []),
     "tpus_per_node": (values.Natural, 0),
+    "slices": (values.Count, 1),
     "max_restarts": (values.Natural, 10),
 }
 _EVERYWHERE = {"launcher", "evaluator", "environment"}
@@ -41,7 +47,8 @@ _SLURM = {"time_limit", "partition", "account", "sbatch_options", "processes_per
 _USED = {
     "local": _EVERYWHERE | {"processes_per_node"},
     "slurm": _EVERYWHERE | _CLUSTERS | _SLURM,
-    **dict.fromkeys(("kubernetes", "jobset"), PROFILE.keys() - _SLURM),
+    "kubernetes": PROFILE.keys() - _SLURM - {"slices"},
+    "jobset": PROFILE.keys() - _SLURM,
 }
 
 
@@ -53,6 +60,8 @@ class Group:
     arguments: list[str]
     nodes: int
     processes_per_node: int
+    slices: int = 1
+    """Of TPUs, each with so many `nodes`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +85,8 @@ def make_plan(
     for key, (_, default) in PROFILE.items():
         if profile[key] != default and key not in _USED[profile.launcher]:
             raise UserError(f"--runtime.{key} has no effect with the {profile.launcher} launcher.")
+    if profile.slices > 1 and not profile.tpus_per_node:
+        raise UserError("--runtime.slices counts TPU slices, so it needs --runtime.tpus_per_node.")
     for variable in profile.environment:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable):
             raise UserError(f"--runtime.environment: {variable!r} is not a variable's name.")
@@ -85,9 +96,12 @@ def make_plan(
     def group(name: str, arguments: list[str], nodes: int, processes: int) -> Group:
         devices = nodes * profile.gpus_per_node
         expected = [f"--runtime.expected_devices={devices}"] if devices else []
+        if devices or profile.tpus_per_node:
+            expected.insert(0, f"--runtime.expected_platform={'gpu' if devices else 'tpu'}")
         return Group(name, [*arguments, f"--job_log_dir={folder}", *expected], nodes, processes)
 
-    groups = [group(name, arguments, profile.nodes, profile.processes_per_node)]
+    job = group(name, arguments, profile.nodes, profile.processes_per_node)
+    groups = [dataclasses.replace(job, slices=profile.slices)]
     if profile.evaluator:
         groups.append(group(f"{name}-eval", evaluator, 1, 1))
     return LaunchPlan(profile, folder, groups)

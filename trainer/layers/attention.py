@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from ..core.axes import constrain
 from ..core.errors import UserError
-from ..kernels.attention import AttentionMask
+from ..kernels.masks import AttentionMask
 from .cache import attend
 from .context import Context
 from .linear import Linear, weight

@@ -5,7 +5,8 @@ import jax
 import jax.numpy as jnp
 
 from ..core.errors import UserError
-from ..kernels.attention import AttentionMask, attention
+from ..kernels.attention import attention
+from ..kernels.masks import AttentionMask
 from ..kernels.page_store import Store
 from ..kernels.paged_attention import paged_attention, without_nan_values
 from .context import Context

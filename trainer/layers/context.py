@@ -20,6 +20,8 @@ class Options:
     layer has to pass them on."""
 
     dtype: str = "float32"
+    precision: str = "default"
+    """Of the products in `Linear` layers: that of `dtype`, or int8 or fp8."""
     dropout: float = 0.0
     init_std: float = 0.02
     output_std: float = 0.02

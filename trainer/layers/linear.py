@@ -2,13 +2,17 @@
 
 import flax.linen as nn
 import jax
+from jax.ad_checkpoint import checkpoint_name
 
 from ..kernels import tuning
-from ..kernels.matmul import Matrix, linear
+from ..kernels.matmul import project
+from ..kernels.quantized import Matrix
 from .context import current_context
 
 MATRICES = "matrices"
 """The collection in which a described block lists the weights that decoding may narrow."""
+PRODUCT = "product"
+"""Names a linear layer's result, for the policies of `remat`."""
 
 
 class Linear(nn.Module):
@@ -27,14 +31,15 @@ class Linear(nn.Module):
         dtype, std, rank = self.dtype or options.dtype, self.init_std, options.lora_rank
         if std is None:
             std = options.output_std if outputs == "embed" else options.init_std
-        y = linear(x, matrix(self, "kernel", (self.features, width), (outputs, inputs), std), dtype)
+        kernel = matrix(self, "kernel", (self.features, width), (outputs, inputs), std)
+        y = project(x, kernel, dtype, "default" if self.dtype else options.precision)
         if rank and (options.lora_targets is None or self.name in options.lora_targets):
             down = weight(self, "lora_a", (rank, width), (None, inputs), (3 * width) ** -0.5)
             up = weight(self, "lora_b", (self.features, rank), (outputs, None))
-            y += linear(linear(x, down, dtype) * options.lora_scale, up, dtype)
+            y += project(project(x, down, dtype) * options.lora_scale, up, dtype)
         if self.use_bias:
-            y += weight(self, "bias", (self.features,), (outputs,))
-        return tuning.as_activation(y, dtype)
+            y += weight(self, "bias", (self.features,), (outputs,)).astype(y.dtype)
+        return checkpoint_name(tuning.for_transfer(y, dtype), PRODUCT)
 
 
 def weight(
@@ -62,7 +67,7 @@ def weight(
 def matrix(
     module: nn.Module, name: str, shape: tuple[int, ...], axes: tuple[str | None, ...], std: float
 ) -> Matrix:
-    """A weight, [..., out, in], that is only ever given to `linear`, and so may be narrowed."""
+    """A weight, [..., out, in], that is only ever given to `project`, and so may be narrowed."""
     if current_context().options.describing:
         module.put_variable(MATRICES, name, 0)
     return weight(module, name, shape, axes, std)

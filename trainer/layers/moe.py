@@ -4,8 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from ..core.protocols import Tree
-from ..kernels.grouped_matmul import mix_experts
+from ..kernels.grouped_matmul import Projection, mix_experts
 from ..kernels.matmul import linear
 from .activations import Activation, activate
 from .context import current_context
@@ -45,13 +44,13 @@ class MoE(nn.Module):
         weights = {name: matrix(self, f"{name}_kernel", *up) for name in ups}
         weights["down"] = matrix(self, "down_kernel", *down)
         axes = dict.fromkeys(ups, ("experts", "mlp", None)) | {"down": ("experts", None, "mlp")}
-        activation, dtype = self.activation, options.dtype
+        activation = self.activation
 
-        def expert(own: Tree, x: jax.Array, gate: jax.Array) -> jax.Array:
-            y = activate(activation, *(linear(x, own[name], dtype) for name in ups))
-            return linear(y * gate, own["down"], dtype)
+        def expert(through: Projection, x: jax.Array, gate: jax.Array) -> jax.Array:
+            y = activate(activation, *(through(name, x) for name in ups))
+            return through("down", y * gate)
 
-        return mix_experts(expert, weights, axes, x, chosen.argmax(-1), gates)
+        return mix_experts(expert, weights, axes, x, chosen.argmax(-1), gates, options.dtype)
 
 
 def _largest(probs: jax.Array, count: int) -> jax.Array:

@@ -15,13 +15,15 @@ from flax import traverse_util
 from ..core import axes, trees
 from ..core.errors import UserError
 from ..core.protocols import Tree
+from ..kernels import tuning
 from ..kernels.attention import KEPT
+from ..kernels.masks import FUSED
 from ..kernels.page_store import Store
 from ..kernels.paged_attention import Placement
 from .block import checked
 from .cache import CACHE
 from .context import Context, Options
-from .linear import MATRICES
+from .linear import MATRICES, PRODUCT
 from .pipeline import pipelined
 
 ROW_METRICS = "row_metrics"
@@ -31,7 +33,7 @@ _REMAT_POLICIES = {
     "elementwise": _policies.save_from_both_policies(
         _policies.dots_with_no_batch_dims_saveable, _policies.save_only_these_names(KEPT)
     ),
-    "dots": _policies.dots_with_no_batch_dims_saveable,
+    "dots": _policies.save_only_these_names(PRODUCT, FUSED),
     "full": _policies.nothing_saveable,
 }
 Sums = dict[str, jax.Array]
@@ -86,7 +88,7 @@ def init_blocks(
 def describe(block: nn.Module, width: int, decoding: bool) -> Description:
     one = jnp.ones(1, jnp.int32)
     placement = Placement(one, one, one[:, None, None], page_size=1) if decoding else None
-    init = functools.partial(_init, block, width, Options(describing=decoding), placement)
+    init = functools.partial(_init, block, width, Options(describing=True), placement)
     variables = jax.eval_shape(lambda: init(jax.random.key(0)))
     sown = traverse_util.flatten_dict(variables.get(ROW_METRICS, {}))
     matrices = frozenset(trees.flatten(variables.get(MATRICES, {})))
@@ -121,15 +123,16 @@ def run_blocks(
     # A loop's carry needs all its entries from the start.
     names = count_metrics() if scans or stages > 1 else ()
     flow, layers = (x, {name: jnp.zeros(len(x)) for name in names}), list(enumerate(params))
+    stacked = functools.partial(_stacked, width, tuning.transfer_dtype(context.options.dtype))
     if stages > 1:
         pattern = pipeline_pattern(blocks, stages)
         run = functools.partial(_scan, pattern)
-        flow = pipelined(run, _stacked(layers, len(pattern)), flow, context, pipeline_microbatches)
+        flow = pipelined(run, stacked(pattern, layers), flow, context, pipeline_microbatches)
     else:
         for start, period, count in _repeats(blocks, scans):
             pattern, own = blocks[start : start + period], layers[start : start + period * count]
             if count > 1:
-                flow = _scan(pattern, _stacked(own, period), flow, context)
+                flow = _scan(pattern, stacked(pattern, own), flow, context)
             else:
                 flow = _run(pattern, own, flow, context)
                 after_block(start, flow[0])
@@ -165,9 +168,21 @@ def _repeats(blocks: Sequence[nn.Module], scans: bool) -> Iterator[tuple[int, in
         start += best[0] * best[1]
 
 
-def _stacked(layers: list[tuple[int, Tree]], period: int) -> list[Tree]:
-    """Stacking here, not in the stored weights, gives every way of running the same checkpoint."""
-    places = (layers[place::period] for place in range(period))
+def _stacked(
+    width: int, dtype: str, pattern: Sequence[nn.Module], layers: list[tuple[int, Tree]]
+) -> list[Tree]:
+    """Stacking here, not in the stored weights, gives every way of running the same checkpoint.
+    It costs no pass of its own, since it is also where the matrices are narrowed to `dtype`."""
+
+    def narrow(block: nn.Module, params: Tree) -> Tree:
+        names = () if dtype == "float32" else describe(block, width, False).matrices
+        named = trees.flatten(params)
+        return trees.fill(params, {n: x.astype(dtype) for n, x in named.items() if n in names})
+
+    places = (
+        [(index, narrow(block, params)) for index, params in layers[place :: len(pattern)]]
+        for place, block in enumerate(pattern)
+    )
     return [jax.tree.map(lambda *arrays: jnp.stack(arrays), *own) for own in places]
 
 
@@ -192,7 +207,8 @@ def _init(
     block: nn.Module, width: int, options: Options, placement: Placement | None, key: jax.Array
 ) -> Tree:
     context = Context(jnp.zeros((1, 2), jnp.int32), placement=placement, options=options)
-    return block.init(key, jnp.zeros((1, 2, width)), context, method=_call)
+    with tuning.portable_kernels():
+        return block.init(key, jnp.zeros((1, 2, width)), context, method=_call)
 
 
 def _row_metrics(state: Tree) -> Sums:

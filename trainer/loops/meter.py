@@ -12,6 +12,7 @@ from ..core.errors import RunError
 from ..core.protocols import Record, means
 
 _STEPS_AHEAD = 2
+_SLOW_SECONDS = 2.0
 
 
 class StepMetrics(Mapping[str, Any]):
@@ -38,7 +39,8 @@ class Meter:
     """Measures throughput. Until `drain` is called, it waits only for a step that has later ones
     queued behind it.
 
-    That also bounds how far the host runs ahead, so a signal is answered within a few steps.
+    That bounds how far the host runs ahead, so a signal is answered within a few steps. Slow steps
+    are not queued at all: after a signal, only the one under way is finished before saving.
     """
 
     def __init__(self, started_at: float, flops_per_step: float | None, most_skipped: int) -> None:
@@ -50,13 +52,13 @@ class Meter:
             flops_per_step / (peak * jax.device_count()) if flops_per_step and peak else None
         )
         self._queued: collections.deque[tuple[int, Any]] = collections.deque()
-        self._compiling = True
+        self._compiling = self._is_slow = True
         self.latest: Record = {}
         self.restart()
 
     def add(self, step: int, results: Any) -> StepMetrics:
         self._queued.append((step, results))
-        self._read_until(0 if self._compiling else _STEPS_AHEAD)
+        self._read_until(0 if self._is_slow else _STEPS_AHEAD)
         return StepMetrics(self.drain)
 
     def drain(self) -> Record:
@@ -86,10 +88,14 @@ class Meter:
 
     def _read(self) -> None:
         step, results = self._queued.popleft()
+        # Python handles no signal while it waits inside JAX.
+        while self._is_slow and not jax.tree.leaves(results)[0].is_ready():
+            time.sleep(0.002)
         metrics, gauges = jax.tree.map(lambda array: array.item(), results)
         now, self._skipped_in_a_row = time.monotonic(), gauges.pop("skipped_in_a_row")
         self._tokens += metrics["tokens"][0] if "tokens" in metrics else metrics["loss"][1]
         self._steps += 1
+        self._is_slow = self._compiling or now - self._since > _SLOW_SECONDS * self._steps
         self.latest = {"step": step, "loss": float("nan"), **means(metrics), **gauges}
         self.latest["tokens_per_second"] = self._tokens / (now - self._since)
         self.latest["elapsed_seconds"] = time.time() - self._started_at

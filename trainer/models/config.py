@@ -77,8 +77,10 @@ class DecoderConfig:
     """One for each layer; by default those that the architecture describes."""
     z_loss: float = 0.0
     dtype: str = "float32"
+    precision: str = "default"
     dropout: float = 0.0
-    remat: str = "none"
+    remat: str = "auto"
+    """`auto` is `none`, unless training chooses otherwise from an accelerator's memory."""
     scan_layers: bool | None = None
     pipeline_microbatches: int | None = None
     balance_loss_weight: float = 0.01
@@ -109,10 +111,19 @@ class DecoderConfig:
 
     @functools.cached_property
     def layer_options(self) -> Options:
-        names = ("dtype", "dropout", "init_std", "output_std", "lora_rank", "lora_scale")
+        names = (
+            "dtype",
+            "precision",
+            "dropout",
+            "init_std",
+            "output_std",
+            "lora_rank",
+            "lora_scale",
+        )
         every = set(self.lora_targets) == set(LORA_TARGETS)
         return Options(
-            **{name: getattr(self, name) for name in (*names, "prefix_length", "remat")},
+            **{name: getattr(self, name) for name in (*names, "prefix_length")},
+            remat="none" if self.remat == "auto" else self.remat,
             lora_targets=None if every else self.lora_targets,
         )
 

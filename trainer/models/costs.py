@@ -1,7 +1,6 @@
 """What the decoder costs, worked out from its sizes alone."""
 
-from collections.abc import Mapping
-
+from ..core.protocols import Load
 from .config import Architecture, DecoderConfig
 
 _LOSS_CHUNK_TOKENS = 8192
@@ -17,26 +16,37 @@ def flops_per_token(arch: Architecture, length: int) -> float:
     return 6.0 * weights + 12 * arch.num_layers * arch.num_heads * arch.head_dim * length
 
 
-def activation_bytes(
-    config: DecoderConfig, rows: int, length: int, sizes: Mapping[str, int]
-) -> int:
-    """An estimate of what a step holds on a device beside the state and the gradients, for a
-    microbatch of `rows` on that device."""
-    arch, tensor, stages = config.architecture, sizes["tensor"], sizes["stage"]
+def step_bytes(config: DecoderConfig, length: int, load: Load, scans: bool) -> dict[str, int]:
+    """An estimate of what a step holds on an accelerator beside the state. Its factors were fitted
+    to the programs that XLA compiles for an H100."""
+    arch, sizes = config.architecture, load.mesh_sizes
+    tensor, stages, experts = sizes["tensor"], sizes["stage"], sizes["expert"]
     narrow, width = 2 if config.dtype == "bfloat16" else 4, arch.model_dim
-    tokens = rows * length / sizes["sequence"]
+    tokens = load.rows * length / sizes["sequence"]
+
+    # For each token and layer, in elements.
     heads = 2 * (arch.num_heads + arch.num_kv_heads) * arch.head_dim
-    mlp = (2 + arch.gated_mlp) * arch.mlp_dim
-    inner = (heads + (0 if arch.num_experts else mlp)) / tensor
-    # For each token and layer. The residual stream and its two norms are float32.
-    everything = (12 + 2 * narrow) * width + narrow * inner
-    kept = {"none": everything, "dots": 8 * width + 4 * inner, "full": 4 * width}[config.remat]
+    hidden = 0 if arch.num_experts else arch.mlp_dim / tensor
+    products = 2 * width + heads / tensor + (1 + arch.gated_mlp) * hidden
+    # Buffers have room for all the tokens along `expert` to choose one device's experts.
+    pairs = arch.experts_per_token * experts if arch.num_experts else 0
+    routed = pairs * (width + (2 + arch.gated_mlp) * arch.mlp_dim / tensor)
+    everything = products + 5 * width + hidden + routed
+    kept = {"none": everything, "dots": products, "full": width}[config.layer_options.remat]
     # A stage has a part of the layers, but also runs while the pipeline fills and drains.
-    microbatches = min(rows, config.pipeline_microbatches or 4 * stages)
-    layers = arch.num_layers / stages * (microbatches + stages - 1) / microbatches
-    block_weights = width * (heads + mlp * max(1, arch.num_experts / sizes["expert"])) / tensor
-    # One block's working copy, with its weights and their gradients gathered.
-    block = 2 * tokens * everything + (4 + narrow) * block_weights
-    logits = min(tokens / stages, _LOSS_CHUNK_TOKENS * tensor) * (8 + narrow)
-    loss = arch.vocab_size / tensor * (logits + (8 + narrow) * width)
-    return int(tokens * layers * kept + max(block, loss))
+    parts = min(load.rows, config.pipeline_microbatches or 4 * stages) if stages > 1 else 1
+    layers = arch.num_layers / stages * (parts + stages - 1) / parts if load.trainable else 0
+
+    mlp = (2 + arch.gated_mlp) * arch.mlp_dim * max(1, arch.num_experts / experts)
+    is_gathered = sizes["fsdp"] * experts * sizes["sequence"] * stages > 1
+    block_weights = narrow * width * (heads + mlp) / tensor
+    block = tokens / parts * (1.5 * narrow * everything + narrow * length * sizes["sequence"] / 8)
+    block += block_weights * (3 if is_gathered else 1)
+    logits = min(tokens / stages, _LOSS_CHUNK_TOKENS * tensor) * (4 + narrow)
+    loss = arch.vocab_size / tensor * (logits + (4 + narrow) * width)
+    copies = 0 if load.has_quantized_weights else narrow * load.weights
+    return {
+        "gradients": load.trainable * (4 * (load.microbatches > 1) + narrow),
+        "activations": int(narrow * tokens * layers * kept + max(block, loss)),
+        "narrowed weights": copies,
+    }

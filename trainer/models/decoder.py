@@ -11,11 +11,12 @@ import numpy as np
 
 from ..core import axes, trees
 from ..core.errors import UserError, unknown
-from ..core.protocols import Batch, Metrics, Tree
+from ..core.protocols import Batch, Load, Metrics, Tree
 from ..kernels import tuning
+from ..kernels.embedding import look_up
 from ..kernels.matmul import linear
 from ..kernels.paged_attention import Placement
-from ..kernels.quantized import narrowed
+from ..kernels.quantized import dequantized, is_quantized, narrowed
 from ..kernels.token_logprobs import TokenScores, fused_token_scores, token_scores
 from ..layers import Attention, Context, MoE, dropout, stack, weight
 from ..layers.cache import CACHE
@@ -88,9 +89,9 @@ class Decoder(nn.Module):
         return self.normalize(self._run_blocks(x, context))
 
     def embed_tokens(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
-        x = _look_up(self.token_table, tokens, "vocab").astype(jnp.float32)
+        x = look_up(self.token_table, tokens, "vocab", self.config.dtype)
         if self.config.architecture.rope is None:
-            x += _look_up(self.position_table, positions, None)
+            x += look_up(self.position_table, positions, None, "float32")
         return x
 
     def normalize(self, x: jax.Array) -> jax.Array:
@@ -166,10 +167,11 @@ class Decoder(nn.Module):
         x = self.embed_tokens(tokens, positions)
         if embeddings is not None:
             is_learned = config.architecture.rope is None
-            offset = _look_up(self.position_table, positions, None) if is_learned else 0
+            offset = look_up(self.position_table, positions, None, "float32") if is_learned else 0
             x = jnp.where(embeddings.present[..., None], embeddings.vectors + offset, x)
         x = axes.constrain(x, "batch", "length")
         x = dropout(x, config.dropout, fold(row_keys, len(config.blocks)))
+        x = tuning.for_transfer(x, config.dtype)
 
         options = config.layer_options
         is_plain = options.remat == "none" and not (options.dropout or call.placement)
@@ -198,9 +200,7 @@ class Decoder(nn.Module):
                 )
                 self.put_variable(CACHE, name, cache)
             return x
-        scans = (
-            tuning.scans_layers(len(names)) if config.scan_layers is None else config.scan_layers
-        )
+        scans = self.scans(any(map(is_quantized, jax.tree.leaves(params, is_leaf=is_quantized))))
         x, _call.get(_Call()).row_metrics = stack.run_blocks(
             config.blocks,
             params,
@@ -216,9 +216,8 @@ class Decoder(nn.Module):
         config, arch = self.config, self.config.architecture
         if not (self.overrides("logits") or arch.logit_softcap or config.z_loss):
             return fused_token_scores(hidden, self.output_table, targets, weights, config.dtype)
-        if (
-            self.is_initializing()
-        ):  # `logits` may have weights of its own, which a loop cannot create.
+        # `logits` may have weights of its own, which a loop cannot create.
+        if self.is_initializing():
             self._check_logits(self.logits(hidden[:, :1]), len(hidden))
         unbound, variables = self.clone(parent=None), self.variables
 
@@ -270,6 +269,38 @@ class Decoder(nn.Module):
         return tokens and max(1, tokens // batch["inputs"].shape[1])
 
     @nn.nowrap
+    def scans(self, has_quantized_weights: bool) -> bool:
+        """A scan stacks the weights, for which those that are quantized leave no room."""
+        if self.config.scan_layers is not None:
+            return self.config.scan_layers
+        return tuning.scans_layers(len(self.config.blocks)) and not has_quantized_weights
+
+    @nn.nowrap
+    def remat_choices(self) -> dict[str, Self]:
+        """A scan copies all that it keeps, so there `none` is no faster than `dots`."""
+        config = self.config
+        names = ("dots", "full") if self.scans(False) else ("none", "dots", "full")
+        return {
+            name: self.clone(config=dataclasses.replace(config, remat=name))
+            for name in (names if config.remat == "auto" else (config.remat,))
+        }
+
+    @nn.nowrap
+    def step_bytes(self, batch: Batch, load: Load) -> dict[str, int]:
+        scans = self.scans(load.has_quantized_weights)
+        return costs.step_bytes(self.config, batch["inputs"].shape[1], load, scans)
+
+    @nn.nowrap
+    def frozen_forms(self, dtype: str) -> dict[str, str]:
+        """Tables take int8 at the least, since their rows are read one by one."""
+        config, width = self.config, self.config.architecture.model_dim
+        return dict.fromkeys(_TABLES, "int8") | {
+            f"{name}.{matrix}": dtype
+            for name, block in zip(config.block_names, config.blocks, strict=True)
+            for matrix in stack.describe(block, width, False).matrices
+        }
+
+    @nn.nowrap
     def training_flops(self, batch: Batch) -> float:
         """Operations in a step on one row."""
         length = batch["inputs"].shape[1]
@@ -314,11 +345,17 @@ class Decoder(nn.Module):
 
     @nn.nowrap
     def convert(self, params: Tree, dtype: str, block: nn.Module | None) -> Tree:
-        """A block's weights, or else the outer ones, for decoding: in float32 with adapters merged,
-        or with the matrices narrowed and adapters apart, since rounding would erase those."""
-        weights, width = trees.flatten(params), self.config.architecture.model_dim
-        if dtype == "float32":
-            return trees.nest(lora.merged(weights, self.config.lora_scale))
+        """A block's weights, or else the outer ones, for decoding in `weight_dtype`. Matrices are
+        narrowed with their adapters apart, since rounding would erase those; `merged` is float32
+        with them merged. `auto` follows the model, and leaves quantized weights as they are."""
+        config, width = self.config, self.config.architecture.model_dim
+        if dtype != "auto":
+            params = dequantized(params)
+        else:
+            dtype = config.precision if block and config.precision != "default" else config.dtype
+        weights = trees.flatten(params)
+        if dtype == "merged":
+            return trees.nest(lora.merged(weights, config.lora_scale))
         names = stack.describe(block, width, True).matrices if block else _TABLES
         return trees.fill(params, {n: narrowed(x, dtype) for n, x in weights.items() if n in names})
 
@@ -371,8 +408,3 @@ def _require_lora_targets(config: DecoderConfig, blocks: list[Tree]) -> None:
 
 def _occupied(batch: Batch) -> jax.Array:
     return jnp.asarray(batch["segment_ids" if "segment_ids" in batch else "weights"]) != 0
-
-
-def _look_up(table: Any, indices: jax.Array, axis: str | None) -> jax.Array:
-    """Whole rows are gathered first; the compiler would otherwise replicate the whole batch."""
-    return jax.tree.map(lambda part: axes.constrain(part, axis, "embed"), table)[indices]

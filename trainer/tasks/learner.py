@@ -38,6 +38,8 @@ class Learner:
     """A pattern outside of which every weight is frozen."""
     train_also: Sequence[str] = ()
     """Patterns that are exempt from `train_only`."""
+    dtype: str = "float32"
+    """The model's. On an accelerator, Muon multiplies in it and pmap sends gradients in it."""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.schedule, str) or callable(self.schedule)):
@@ -86,7 +88,7 @@ class Learner:
             scale = adam
         elif self.optimizer == "muon":
             scale = optax.partition(
-                {"muon": muon.scale_by_muon(self.beta1), "adam": adam}, muon.labels
+                {"muon": muon.scale_by_muon(self.beta1, self.dtype), "adam": adam}, muon.labels
             )
         elif self.optimizer == "adafactor":
             scale = optax.chain(optax.scale_by_factored_rms(), optax.clip_by_block_rms(1.0))

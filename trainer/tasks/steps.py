@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from ..backends.base import Backend
 from ..core import trees
 from ..core.protocols import Batch, Metrics, Tree
+from ..kernels import tuning
 from .task import Task, TrainState
 
 Forward = Callable[[Tree, Batch], tuple[Metrics, Batch]]
@@ -86,7 +87,9 @@ def gradient_step(
         return (gradients, metrics), None, updated
 
     sums, _, model_state = _accumulate(run, batch, state.model_state, backend, microbatches)
-    gradients, metrics = backend.sum(sums)
+    assert task.learner
+    gradients = backend.sum(sums[0], tuning.transfer_dtype(task.learner.dtype))
+    metrics = backend.sum(sums[1])
     size = _size(metrics["loss"][1])
     return jax.tree.map(lambda x: x / size, gradients), metrics, backend.average(model_state)
 
@@ -106,7 +109,8 @@ def forward_step(
         if microbatches == 1:
             results = forward(part)
         else:
-            results = jax.lax.cond((part["row_ids"] >= 0).any(), forward, _zeros_for(forward), part)
+            is_needed = (part["row_ids"] >= 0).any()
+            results = tuning.skipping(is_needed, forward, _zeros_for(forward), part)
         return results[0], results[1], None
 
     metrics, outputs, _ = _accumulate(run, batch, None, backend, microbatches)

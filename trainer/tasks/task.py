@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Collection
 from typing import Any, Self
 
@@ -12,8 +13,9 @@ from flax import struct
 
 from ..core import authors, trees
 from ..core.errors import UserError
-from ..core.protocols import Batch, Metrics, Model, Tree, WeightSource
+from ..core.protocols import Batch, Metrics, Model, QuantizesFrozenWeights, Tree, WeightSource
 from ..data.text.tokenizers import Tokenizer
+from ..kernels import tuning
 from .learner import Learner
 
 
@@ -43,6 +45,8 @@ class Task:
     pretrained: WeightSource | None = None
     train_new_weights: bool = True
     """Whether weights that `pretrained` lacks are trained beside adapters."""
+    frozen_dtype: str = "auto"
+    """How matrices that are not trained are held: `int8`, `int4`, or as they are."""
 
     has_model_state = False
     model_state: Tree = dataclasses.field(default=None, init=False, repr=False)
@@ -58,7 +62,28 @@ class Task:
     def trainable(self, names: Collection[str]) -> list[str]:
         assert self.learner
         source = self.pretrained if self.learner.train_only and self.train_new_weights else None
+        # A quantized matrix is several arrays, but patterns name it as one.
+        owners = ((name.rpartition(".")[0], name) for name in names)
+        names = dict.fromkeys(owner if owner in self._forms else name for owner, name in owners)
         return self.learner.trainable(names, set(names) - source.names() if source else ())
+
+    def frozen_forms(self, names: Collection[str]) -> dict[str, str]:
+        """Of these weights, those that are held quantized, each with its dtype."""
+        if self.frozen_dtype == "auto":
+            return {}
+        forms = self._forms
+        frozen = set(names) - set(self.trainable(names) if self.learner else ())
+        if not frozen & forms.keys():
+            raise UserError(
+                f"frozen_dtype={self.frozen_dtype} has no effect, since no matrix is frozen. Set "
+                "lora_rank or freeze. To quantize for decoding alone, use weight_dtype."
+            )
+        return {name: forms[name] for name in names if name in frozen and name in forms}
+
+    @functools.cached_property
+    def _forms(self) -> dict[str, str]:
+        can_hold = self.frozen_dtype != "auto" and isinstance(self.model, QuantizesFrozenWeights)
+        return self.model.frozen_forms(self.frozen_dtype) if can_hold else {}
 
     def init_state(self, params: Tree, seed: Any) -> TrainState:
         assert self.learner
@@ -101,7 +126,8 @@ class Task:
     def _init(self, key: jax.Array, batch: Batch) -> tuple[Tree, Tree]:
         if not isinstance(self.model, nn.Module):
             raise UserError(f"A task's model must be a Flax Linen module, not {self.model!r:.60}.")
-        variables = self.model.init(key, batch, method=_forward)
+        with tuning.portable_kernels():
+            variables = self.model.init(key, batch, method=_forward)
         if "params" not in variables:
             raise UserError(f"{type(self.model).__name__} has no parameters to train.")
         state = {name: x for name, x in variables.items() if name not in ("params", "summaries")}

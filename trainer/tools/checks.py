@@ -24,7 +24,7 @@ from ..inference.scheduler import Generation, Scheduler
 from ..inference.settings import EngineSettings, Sampling
 from ..job.finder import CheckpointFinder
 from ..job.folder import Job, Launch
-from ..job.restore import initial_state, state_layout
+from ..job.restore import initial_state
 from ..job.session import Session
 from ..loops.train import train_and_evaluate
 from ..models.decoder import Decoder
@@ -168,7 +168,7 @@ class Checks:
                 train_and_evaluate(self._experiment, launch)
                 last = CheckpointFinder(dataclasses.replace(self._launch, job=launch.job)).newest()
                 finals.append(
-                    jax.device_get(last.restore(trees.flatten(state_layout(self._session))))
+                    jax.device_get(last.restore(trees.flatten(self._session.state_layout)))
                 )
         differing = [n for n, x in finals[0].items() if x.tobytes() != finals[1][n].tobytes()]
         advice = (

@@ -11,6 +11,7 @@ from ..core.errors import UserError
 from ..hub import export as hub
 from ..hub.load import HubWeights
 from ..job.folder import Launch
+from ..kernels.quantized import dequantized
 from ..loops.follow import open_weights
 from ..models import lora
 from ..models.decoder import Decoder
@@ -27,7 +28,7 @@ def export(
     if jax.process_count() > 1:
         raise UserError("Export runs in one process; a checkpoint opens on any devices.")
     session, weights = open_weights(experiment, launch)
-    task, named = session.task, trees.flatten(weights.params)
+    task, named = session.task, trees.flatten(dequantized(weights.params))
     if not isinstance(task.model, Decoder):
         raise UserError(
             f"Only the built-in decoder has a Hugging Face form, not {type(task.model).__name__}."
@@ -41,6 +42,12 @@ def export(
     ):
         raise UserError(
             "--export_adapter needs a pretrained model of which only LoRA weights were trained."
+        )
+
+    if adapter and task.frozen_dtype != "auto":
+        console.say(
+            f"The adapter was trained over {task.frozen_dtype} weights, and will be run over the "
+            "published ones. Only a merged export is the model that was evaluated."
         )
 
     with files.draft_of(target) as draft:

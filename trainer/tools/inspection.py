@@ -1,25 +1,31 @@
 """The `inspect` mode: an experiment's knobs, weights, memory and work, in words."""
 
 import collections
+import json
 import re
 from typing import Any
 
 import jax
 
 from ..backends.base import bytes_on_a_device
+from ..backends.mesh import mesh_shape
 from ..checkpoints.reader import Checkpoint
 from ..config.experiment import Experiment
-from ..core import console, hardware, trees
-from ..core.errors import unknown
+from ..core import console, trees
+from ..core.console import format_bytes
+from ..core.errors import UserError, unknown
+from ..core.hardware import ACCELERATORS, Accelerator
 from ..core.protocols import CountsFlops, Record
 from ..job.finder import CheckpointFinder
 from ..job.folder import Launch
+from ..job.memory import StepPlan
 from ..job.resolve import resolve
 from ..kernels import target
-from .planning import MemoryPlan, device_count
+from . import compiling, topology
+from .planning import JobPlan, device_count
 
 _LARGE_BYTES = 2**26
-_USABLE_MEMORY = 0.9
+_USUAL = "h100"
 
 
 def inspect(
@@ -28,11 +34,43 @@ def inspect(
     accelerator: str | None,
     devices: int | None,
     compiles: bool,
+    as_json: bool,
 ) -> Record:
     """Prints the report, and returns its figures. Bytes are for each device."""
-    names = list(hardware.ACCELERATORS)
-    if accelerator and accelerator.lower() not in names:
-        raise unknown("accelerator", accelerator, names, f"They are {', '.join(names)}.")
+    name = (accelerator or _USUAL).lower()
+    if name not in ACCELERATORS:
+        raise unknown("accelerator", name, ACCELERATORS, f"They are {', '.join(ACCELERATORS)}.")
+    show: Any = (lambda text: None) if as_json else console.result
+    experiment, knobs = _resolved(experiment, launch)
+    chip, count = ACCELERATORS[name], device_count(experiment, devices)
+    shape = mesh_shape(experiment.mesh or {"data": -1}, count, "planned", "change --num_devices")
+    place = topology.imagined(shape, chip)
+    if compiles:
+        place = topology.to_compile_for(shape, chip if accelerator else None)
+    # Even the CPU's compiler builds what the accelerator would have accepted.
+    with target.use(target.Target.named(chip)):
+        plan = JobPlan(experiment, launch.runtime, place.mesh)
+        step = plan.step_within(chip.usable_memory)
+        parameters = sum(array.size for array in jax.tree.leaves(plan.session.float_layout))
+        placement = "pmap" if experiment.mesh is None else plan.backend.name
+        show(f"{knobs}\n\n{_weights(plan)}\n")
+        show(
+            f"{experiment.qualified_name()}: {parameters:,} parameters on {count} devices, {placement}"
+        )
+        facts = {"parameters": parameters, "devices": count, "accelerator": name}
+        facts |= _memory(plan, step, name, show) | _work(plan, step, show)
+        facts["replicated"] = _replicated(plan, show)
+        facts["fits"] = _fits(plan, facts, [name] if accelerator else list(ACCELERATORS), show)
+    if compiles:
+        with target.use(place.target):
+            facts |= _compiled(plan, step, place, chip, facts, show)
+    if as_json:
+        console.result(json.dumps(facts))
+    return facts
+
+
+def _resolved(experiment: Experiment, launch: Launch) -> tuple[Experiment, str]:
+    """With the knobs of the job's checkpoint, if it has one, and a table of them."""
     finder, before = CheckpointFinder(launch), experiment.knob_values()
     is_named = launch.restore_checkpoint_dir or finder.asked is not None
     checkpoint = finder.choose(False, verify=False)[0] if is_named or finder.steps() else None
@@ -42,20 +80,7 @@ def inspect(
             experiment.inherit("dtype", "auto")  # Training on would choose it for its own devices.
     knobs = _knobs(experiment, before, checkpoint)
     experiment.skip_downloads()
-    with target.use(target.ANY_ACCELERATOR):
-        count = device_count(experiment, devices)
-        plan = MemoryPlan(experiment, launch.runtime, count, compiles)
-        parameters = sum(array.size for array in jax.tree.leaves(plan.session.layout))
-        console.result(f"{knobs}\n\n{_weights(plan)}\n")
-        placement = "pmap" if experiment.mesh is None else plan.backend.name
-        console.result(
-            f"{experiment.qualified_name()}: {parameters:,} parameters "
-            f"on {count} devices, {placement}"
-        )
-        facts = {"parameters": parameters, "devices": count, **_memory(plan), **_work(plan)}
-        facts["replicated"] = _replicated(plan)
-        facts["fits"] = _fits(facts, [accelerator.lower()] if accelerator else names)
-        return facts | (_compiled(plan) if compiles else {})
+    return experiment, knobs
 
 
 def _knobs(experiment: Experiment, before: Record, checkpoint: Checkpoint | None) -> str:
@@ -73,31 +98,30 @@ def _knobs(experiment: Experiment, before: Record, checkpoint: Checkpoint | None
     return console.table([["Knob", "Set by", "Value"], *rows])
 
 
-def _weights(plan: MemoryPlan) -> str:
+def _weights(plan: JobPlan) -> str:
     alike = collections.defaultdict(list)
     for name, array in trees.flatten(plan.session.layout).items():
         parts = ["+".join(jax.tree.leaves(axes)) or "-" for axes in array.sharding.spec]
         key = re.sub(r"(?<=layer_)\d+", "*", name), str(list(array.shape)), ", ".join(parts)
         alike[key].append(array)
     rows = [
-        [name, len(arrays), shape, split or "replicated", _size(bytes_on_a_device(arrays))]
+        [name, len(arrays), shape, split or "replicated", format_bytes(bytes_on_a_device(arrays))]
         for (name, shape, split), arrays in alike.items()
     ]
     return console.table([["Weight", "Count", "Shape", "Split over", "On a device"], *rows])
 
 
-def _memory(plan: MemoryPlan) -> Record:
-    parts = plan.training_bytes()
-    total = sum(parts.values())
+def _memory(plan: JobPlan, step: StepPlan, accelerator: str, show: Any) -> Record:
+    parts, total = step.memory, step.total
     rows = [
         [
             f"  {name}",
-            _size(size),
+            format_bytes(size),
             f"{size:,} bytes" if name in ("weights", "optimizer") else "estimated",
         ]
         for name, size in parts.items()
     ]
-    rows.append(["  total", _size(total), ""])
+    rows.append(["  total", format_bytes(total), ""])
     if plan.data and "activations" not in parts:
         rows[-1][2] = "without activations, which --compile includes"
     facts = {"bytes": parts | {"total": total}}
@@ -106,27 +130,29 @@ def _memory(plan: MemoryPlan) -> Record:
         rows.append(
             [
                 "  KV cache",
-                _size(cache[2]),
+                format_bytes(cache[2]),
                 f"in decoding, at most: {slots} slots of {context:,} tokens",
             ]
         )
-    console.result(f"\nMemory on each device\n{console.table(rows)}\n")
+    show(f"\nMemory on each {accelerator}\n{console.table(rows)}\n")
     return facts
 
 
-def _work(plan: MemoryPlan) -> Record:
+def _work(plan: JobPlan, step: StepPlan, show: Any) -> Record:
+    facts = {"microbatches": step.microbatches if plan.data else None, "remat": step.remat}
     if not (plan.data and isinstance(plan.model, CountsFlops) and "inputs" in plan.row):
-        return {}
+        return facts
     length = plan.row["inputs"].shape[1]
     flops, tokens = plan.model.training_flops(plan.row) / length, plan.data.batch_size * length
-    console.result(
+    show(
         f"Training takes {flops:.4g} operations for each token. A step has {tokens:,} tokens, in "
-        f"{plan.microbatches} microbatches of {plan.rows_on_a_device} rows on each device."
+        f"{step.microbatches} microbatches of {step.rows} rows on each device, with "
+        f"remat={step.remat}."
     )
-    return {"flops_per_token": flops, "flops_per_step": flops * tokens}
+    return facts | {"flops_per_token": flops, "flops_per_step": flops * tokens}
 
 
-def _replicated(plan: MemoryPlan) -> list[str]:
+def _replicated(plan: JobPlan, show: Any) -> list[str]:
     arrays = trees.flatten(plan.session.layout) if plan.backend.mesh.size > 1 else {}
     large = [
         name
@@ -134,8 +160,8 @@ def _replicated(plan: MemoryPlan) -> list[str]:
         if not any(x.sharding.spec) and bytes_on_a_device(x) >= _LARGE_BYTES
     ]
     if large:
-        size = _size(bytes_on_a_device([arrays[name] for name in large]))
-        console.result(
+        size = format_bytes(bytes_on_a_device([arrays[name] for name in large]))
+        show(
             f"Replicated on every device, with their optimizer state: {len(large)} large arrays, "
             f"{size} in all: {', '.join(large[:4])}{', ...' * (len(large) > 4)}.\n"
             "An array is split only by a mesh axis, such as fsdp, that divides it."
@@ -143,35 +169,52 @@ def _replicated(plan: MemoryPlan) -> list[str]:
     return large
 
 
-def _fits(facts: Record, names: list[str]) -> dict[str, bool]:
-    rows, fits = [], {}
+def _fits(plan: JobPlan, facts: Record, names: list[str], show: Any) -> dict[str, bool]:
+    """Each accelerator gets the microbatches and the remat that training would choose for it."""
+    rows, fits = [["On", "It", "Takes", "Of", "Microbatches", "Remat", "A step at 40% MFU"]], {}
     for name in names:
-        accelerator = hardware.ACCELERATORS[name]
-        room = accelerator.memory * _USABLE_MEMORY
-        fits[name] = facts["bytes"]["total"] <= room
-        seconds = facts.get("flops_per_step", 0) / (0.4 * accelerator.flops * facts["devices"])
-        verdict = "fits" if fits[name] else "does not fit"
-        rows.append([name, verdict, _size(room), f"{seconds:.3g} s" if seconds else "-"])
-    console.result(
-        "\n" + console.table([["On", "It", "Usable memory", "A step at 40% MFU"], *rows])
-    )
+        chip = ACCELERATORS[name]
+        step = plan.step_within(chip.usable_memory)
+        fits[name] = step.total <= chip.usable_memory
+        seconds = facts.get("flops_per_step", 0) / (0.4 * chip.flops * facts["devices"])
+        row = [name, "fits" if fits[name] else "does not fit"]
+        row += [format_bytes(step.total), format_bytes(chip.usable_memory), str(step.microbatches)]
+        rows.append([*row, step.remat or "-", f"{seconds:.3g} s" if seconds else "-"])
+    show("\n" + console.table(rows))
     return fits
 
 
-def _compiled(plan: MemoryPlan) -> Record:
-    console.say("Compiling the training step ...")
-    size, collectives = plan.compile()
-    console.result(f"\nCompiled for simulated devices: {_size(size)} on each ({size:,} bytes).")
-    rows = [[kind, count, _size(moved)] for kind, (count, moved) in collectives.items()]
-    header = ["Collective", "In the program", "Their results on a device"]
-    console.result(console.table([header, *rows]) if rows else "It has no collectives.")
-    return {"compiled_bytes": size, "collectives": collectives}
-
-
-def _size(count: float) -> str:
-    unit, factor = next(
-        pair
-        for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
-        if count >= pair[1] or pair[1] == 1e3
-    )
-    return f"{count / factor:,.1f} {unit}"
+def _compiled(
+    plan: JobPlan,
+    step: StepPlan,
+    place: topology.Topology,
+    chip: Accelerator,
+    known: Any,
+    show: Any,
+) -> Record:
+    """The compiler's figure for memory overrules the estimate."""
+    facts: Record = {"compiler": place.compiler}
+    devices, room = known["devices"], chip.usable_memory
+    if plan.data:
+        console.say("Compiling the training step ...")
+        facts |= compiling.measure(plan.traced_training(step), place, chip, devices)
+        facts["compiled_bytes"] = facts["peak_bytes"]
+        if "least_seconds" in facts and "flops_per_step" in known:
+            ideal = known["flops_per_step"] / (chip.flops * devices)
+            facts["mfu_bound"] = ideal / sum(facts["least_seconds"].values())
+        show("\n" + compiling.report("The training step", facts))
+    if traced := plan.traced_decoding(room):
+        console.say("Compiling the decoding step ...")
+        facts["decode"] = compiling.measure(
+            traced, place, None, devices // place.mesh.shape["data"]
+        )
+        show("\n" + compiling.report("The decoding step", facts["decode"]))
+    elif not plan.data:
+        raise UserError("--compile needs a training set, or a model that decodes.")
+    if place.compiler == chip.platform:
+        peak = (facts if plan.data else facts["decode"])["peak_bytes"]
+        facts["fits"] = {known["accelerator"]: peak <= room}
+        show(
+            f"\nAs compiled, it {'fits' if peak <= room else 'does not fit'} in {format_bytes(room)}."
+        )
+    return facts

@@ -1,37 +1,31 @@
 """What a job would hold and do on each device of any mesh, with no such devices and no arrays."""
 
-import collections
 import functools
 import math
-import re
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, AxisType, Mesh
 from ml_collections import ConfigDict
 
 from ..backends.base import bytes_on_a_device
-from ..backends.mesh import mesh_shape
 from ..backends.spmd import SpmdBackend
 from ..config.experiment import Experiment
 from ..core import trees
 from ..core.arithmetic import cdiv
-from ..core.axes import AXES
 from ..core.errors import UserError
-from ..core.protocols import Batch
-from ..inference.engine import token_bytes
+from ..core.protocols import Batch, Tree
+from ..inference import capacity, engine
+from ..inference.batches import Batcher, Span
+from ..inference.runner import runner_for
 from ..inference.settings import EngineSettings, values_of
-from ..job.restore import state_layout
+from ..job.memory import StepPlan
 from ..job.session import Session, first_row
-from ..models import costs
+from ..kernels.page_store import Store
+from ..layers.stack import map_stores
 from ..models.decoder import Decoder
 from ..tasks.steps import train_step
-
-_MOST_SIMULATED_DEVICES = 1024
-_COLLECTIVE = re.compile(
-    r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
-)
+from .topology import MOST_SIMULATED_DEVICES
 
 
 def device_count(experiment: Experiment, asked: int | None) -> int:
@@ -46,26 +40,13 @@ def simulate_devices(experiment: Experiment, asked: int | None) -> None:
     sizes = list((experiment.mesh or {}).values())
     count = asked or max(abs(math.prod(sizes)), jax.config.values["jax_num_cpu_devices"])
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", max(1, min(count, _MOST_SIMULATED_DEVICES)))
+    jax.config.update("jax_num_cpu_devices", max(1, min(count, MOST_SIMULATED_DEVICES)))
 
 
-class MemoryPlan:
-    """An experiment laid out on a mesh that need not exist."""
+class JobPlan:
+    """An experiment laid out on a mesh that need not exist. pmap is planned as a data axis."""
 
-    def __init__(
-        self, experiment: Experiment, runtime: ConfigDict, count: int, compiles: bool
-    ) -> None:
-        """pmap holds what a mesh with only a data axis does."""
-        sizes = experiment.mesh or {"data": -1}
-        shape = mesh_shape(sizes, count, "planned", "change --num_devices")
-        mesh: Any = AbstractMesh(tuple(shape), AXES, (AxisType.Auto,) * len(AXES))
-        if compiles and count > jax.device_count():
-            raise UserError(
-                f"Compiling needs {count} simulated devices, and this process has "
-                f"{jax.device_count()}. The command line simulates up to {_MOST_SIMULATED_DEVICES}."
-            )
-        if compiles:
-            mesh = Mesh(np.array(jax.devices()[:count]).reshape(shape), AXES)
+    def __init__(self, experiment: Experiment, runtime: ConfigDict, mesh: Any) -> None:
         self.session = session = Session(experiment, runtime, ("train",), SpmdBackend(mesh))
         self.backend, self.model = session.backend, session.task.model
         self.data = next(iter(session.datasets["train"]), None)
@@ -73,74 +54,106 @@ class MemoryPlan:
         if self.data and not self.row:
             self.data.prepare(runtime)
             self.row = first_row(self.data)
-        self.microbatches = experiment.microbatches or 1
-        self.state = state_layout(session) if self.data else None
+        self._settings = EngineSettings(**values_of(EngineSettings, experiment))
 
-    @property
-    def rows_on_a_device(self) -> int:
-        """In one microbatch."""
-        assert self.data
-        return cdiv(self.data.batch_size, self.backend.row_shards * self.microbatches)
-
-    def training_bytes(self) -> dict[str, int]:
-        found = {"weights": bytes_on_a_device(self.session.layout)}
-        if self.state is None:
-            return found
-        assert self.session.task.learner
-        weights = trees.flatten(self.session.layout)
-        trainable = [weights[name] for name in self.session.task.trainable(weights)]
-        found["optimizer"] = bytes_on_a_device(self.state) - found["weights"]
-        # Accumulation holds a sum beside the latest.
-        found["gradients"] = bytes_on_a_device(trainable) * min(self.microbatches, 2)
-        if isinstance(self.model, Decoder):
-            sizes = self.rows_on_a_device, self.row["inputs"].shape[1], self.backend.sizes
-            found["activations"] = costs.activation_bytes(self.model.config, *sizes)
-            found["working copy"] = found["weights"]  # Stacked for a scan, or narrowed.
-        return found
+    def step_within(self, memory: int) -> StepPlan:
+        """What training would choose on devices with so many bytes."""
+        self.backend.memory, self.session.task.model = memory, self.model
+        weights = {"weights": bytes_on_a_device(self.session.layout)}
+        if self.data is None:
+            return StepPlan(self.model, 1, 0, memory=weights)
+        plan = self.session.plan(self.data, lambda: self.row)
+        if not plan.memory:  # The model gives no estimate, but its state is known.
+            named = trees.flatten(self.session.layout)
+            trained = bytes_on_a_device([named[n] for n in self.session.task.trainable(named)])
+            rest = bytes_on_a_device(self.session.state_layout) - weights["weights"]
+            gradients = trained * min(plan.microbatches, 2)
+            plan.memory.update(weights, optimizer=rest, gradients=gradients)
+        return plan
 
     def cache_bytes(self) -> tuple[int, int, int] | None:
         """The decode slots, their context, and the KV cache on a device if all are full."""
-        if not isinstance(self.model, Decoder):
+        if not self._can_decode():
             return None
-        try:
-            config, spec = self.model.config, self.model.cache_spec()
-        except UserError:  # A layer that cannot decode may still be trained.
-            return None
-        settings = EngineSettings(**values_of(EngineSettings, self.session.experiment))
-        dtype = config.dtype if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
-        context = settings.decode_context or config.architecture.context
-        tokens = (settings.num_pages or 0) * settings.page_size or settings.decode_slots * context
-        size = tokens * token_bytes(spec, dtype)
-        return settings.decode_slots, context, size // self.backend.sizes["tensor"]
+        settings = self._settings
+        tokens = (settings.num_pages or 0) * settings.page_size
+        size = (tokens or settings.decode_slots * self._context) * self._token_bytes
+        return settings.decode_slots, self._context, size // self.backend.sizes["tensor"]
 
-    def compile(self) -> tuple[int, dict[str, tuple[int, int]]]:
-        """The compiler's bytes on a device, and each kind of collective's count and bytes."""
-        if self.state is None:
-            raise UserError("--compile compiles the training step, and there is no training set.")
-        rows = self.rows_on_a_device * self.microbatches * self.backend.row_shards
+    def traced_training(self, plan: StepPlan) -> Any:
+        assert self.data
+        rows = plan.rows * plan.microbatches * self.backend.row_shards
+        state = self.session.state_layout
         batch = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(
-                (rows, *x.shape[1:]),
-                jax.dtypes.canonicalize_dtype(x.dtype),
-                sharding=self.backend.by_rows,
-            ),
+            lambda x: _abstract(x, self.backend.by_rows).update(shape=(rows, *x.shape[1:])),
             self.row | {"row_ids": np.zeros(1, np.int32)},
         )
-        step = functools.partial(train_step, self.session.task, self.backend, self.microbatches)
-        update: Any = self.backend.compile_update(step, self.state)
-        compiled = update.lower(self.state, batch).compile()
-        memory, found = compiled.memory_analysis(), collections.defaultdict(list)
-        for result, kind in _COLLECTIVE.findall(compiled.as_text()):
-            arrays = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", result)
-            found[kind].append(
-                sum(
-                    int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", shape)))
-                    for bits, shape in arrays
-                )
-            )
-        held = (
-            memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+        self.session.task.model = plan.model
+        step = functools.partial(train_step, self.session.task, self.backend, plan.microbatches)
+        update: Any = self.backend.compile_update(step, state)
+        return update.trace(state, batch)
+
+    def traced_decoding(self, memory: int) -> Any:
+        """All the layers on one token for every slot, on one copy of the weights,
+        and with the pool that the engine would take."""
+        if not self._can_decode():
+            return None
+        model, settings, mesh = self.model, self._settings, self.backend.first_replica()
+        backend = SpmdBackend(mesh)
+        layout = jax.tree.map(
+            lambda x: _abstract(x, jax.NamedSharding(mesh, x.sharding.spec)), self.session.layout
         )
-        return held + memory.temp_size_in_bytes, {
-            k: (len(n), sum(n)) for k, n in sorted(found.items())
-        }
+        form = engine.weight_form(model, layout, settings)
+        params = engine.converted(model, layout, functools.partial(_converted, model, form))
+        runner = runner_for(model.for_decoding(self._context, form == "merged"), mesh)
+        free = (memory - bytes_on_a_device(params)) * backend.sizes["tensor"]
+        enough = settings.decode_slots * cdiv(self._context, settings.page_size)
+        page_bytes = self._token_bytes * settings.page_size
+        pages = settings.num_pages or capacity.default_pages(enough, page_bytes, free)
+
+        def pool(spec: Store) -> Store:
+            shape = spec.data.shape[0], pages, settings.page_size, spec.size
+            scales = np.ones((shape[0], 1, 1, shape[3]), np.float32)
+            store = jax.eval_shape(lambda: Store.empty(shape, self._cache_dtype, scales))  # type: ignore[arg-type]
+            return jax.tree.map(lambda x: _abstract(x, runner.pool_sharding), store)
+
+        batcher = Batcher(self._context, settings.page_size, settings.decode_slots)
+        inputs = batcher.arrays([Span((0,), 0, (0,))], settings.decode_slots, 1)
+        inputs = jax.tree.map(lambda x: _abstract(x, backend.replicated), inputs)
+        return runner.forward.trace(params, map_stores(pool, runner.cache_spec), *inputs, None)
+
+    @property
+    def _context(self) -> int:
+        return self._settings.decode_context or self.model.config.architecture.context
+
+    @property
+    def _cache_dtype(self) -> str:
+        return engine.or_the_models(self._settings.kv_cache_dtype, self.model)
+
+    @property
+    def _token_bytes(self) -> int:
+        return engine.token_bytes(self.model.cache_spec(), self._cache_dtype)
+
+    def _can_decode(self) -> bool:
+        try:
+            return isinstance(self.model, Decoder) and bool(self.model.cache_spec())
+        except UserError:  # A layer that cannot decode may still be trained.
+            return False
+
+
+def _abstract(array: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    return jax.ShapeDtypeStruct(array.shape, dtype, sharding=sharding)
+
+
+def _converted(model: Decoder, form: str, params: Tree, block: Any) -> Tree:
+    """Abstract weights for decoding. The parts of a quantized matrix are sharded as it was."""
+    shapes = jax.eval_shape(lambda own: model.convert(own, form, block), params)
+    before = trees.flatten(params)
+
+    def sharded(name: str, array: Any) -> Any:
+        source = before.get(name) or before.get(name.rpartition(".")[0]) or before[f"{name}.values"]
+        spec = jax.P(*tuple(source.sharding.spec)[: array.ndim])
+        return _abstract(array, source.sharding.update(spec=spec))
+
+    return trees.fill(shapes, {name: sharded(name, x) for name, x in trees.flatten(shapes).items()})

@@ -9,7 +9,7 @@ import pytest
 from meshloop.trainer.kernels import attention, grouped_matmul, target, token_logprobs
 from meshloop.trainer.kernels.gpu import attention as cudnn
 from meshloop.trainer.kernels.matmul import linear
-from meshloop.trainer.kernels.quantized import Int8Matrix, narrowed
+from meshloop.trainer.kernels.quantized import ScaledMatrix, narrowed
 from meshloop.trainer.layers.norm import Norm
 
 
@@ -109,7 +109,7 @@ def test_bfloat16_products_accumulate_in_float32(rows):
 def test_int8_weights_lose_nothing_to_an_outlier_activation(rows):
     x, matrix = normal(rows, 64), normal(16, 64)
     x[:, 0], matrix[:, 0], matrix[3] = 200, 0, 0
-    quantized = Int8Matrix.of(matrix)
+    quantized = ScaledMatrix.of(matrix)
     rounded = np.asarray(quantized.values * quantized.scale[:, None])
     assert np.abs(rounded - matrix).max() <= np.abs(matrix).max() / 250
     np.testing.assert_allclose(linear(x, quantized, "float32"), x @ rounded.T, atol=0.06)
@@ -117,7 +117,7 @@ def test_int8_weights_lose_nothing_to_an_outlier_activation(rows):
 
 def test_int8_sums_do_not_overflow_on_long_rows():
     ones = np.ones((2, 50_000), np.float32)
-    np.testing.assert_allclose(linear(ones, Int8Matrix.of(ones), "float32"), 50_000, rtol=3e-3)
+    np.testing.assert_allclose(linear(ones, ScaledMatrix.of(ones), "float32"), 50_000, rtol=3e-3)
 
 
 @pytest.mark.parametrize("choices", ["even", "all on two"])

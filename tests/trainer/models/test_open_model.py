@@ -15,7 +15,7 @@ from meshloop.trainer.config.runtime import make_runtime
 from meshloop.trainer.core import trees
 from meshloop.trainer.core.errors import RunError
 from meshloop.trainer.job.session import Session
-from meshloop.trainer.kernels.quantized import Int8Matrix
+from meshloop.trainer.kernels.quantized import ScaledMatrix
 from meshloop.trainer.layers import stack
 from own_layers import Mixed, with_decoder
 from support import Tiny, arrays, logits_of, losses, metrics, write_lines
@@ -80,7 +80,7 @@ def test_own_linears_take_lora_and_int8():
     model, params = built(Mixed, lora_rank=2, num_layers=2)
     assert {"layer_0.mlp.side.lora_a", "layer_1.attention.q.lora_b"} <= trees.flatten(params).keys()
     narrow = model.convert(params["layer_0"], "int8", model.config.blocks[0])["mlp"]
-    assert isinstance(narrow["side"]["kernel"], Int8Matrix)
+    assert isinstance(narrow["side"]["kernel"], ScaledMatrix)
     assert narrow["Dense_0"]["kernel"].dtype == narrow["side"]["lora_a"].dtype == np.float32
     with pytest.raises(UserError, match=r"lora_targets 'sid'. Did you mean 'side'"):
         built(Mixed, lora_rank=2, lora_targets=("sid",))

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from ..quantized import LEVELS, Int8Matrix, quantize, scale_for
+from ..quantized import LEVELS, ScaledMatrix, quantize, scale_for
 
 FEW_ROWS = 128
 """Up to here, the weights go on the left: XLA repacks the right operand for each product."""
-MOST_ROWS_FOR_INT8 = 32
+_MOST_ROWS_FOR_INT8 = 32
 _MOST_BFLOAT16_ROWS_IN_PLACE = 4
 _MOST_INT8_ROWS_IN_PLACE = 8
 
@@ -63,7 +63,11 @@ def in_place(rows: jax.Array, matrix: jax.Array, wide: DTypeLike) -> jax.Array:
     return jax.lax.optimization_barrier(terms.sum(-1)).T
 
 
-def int8_linear(rows: jax.Array, matrix: Int8Matrix) -> jax.Array:
+def multiplies_int8(rows: jax.Array, matrix: ScaledMatrix) -> bool:
+    return matrix.precision == "int8" and len(rows) <= _MOST_ROWS_FOR_INT8
+
+
+def int8_linear(rows: jax.Array, matrix: ScaledMatrix) -> jax.Array:
     """With few rows, widening the matrix would cost more than the product. The activations become
     integers instead, of about 15 bits: 8 are too coarse."""
     multiply = _read_in_place if len(rows) <= _MOST_INT8_ROWS_IN_PLACE else _repacked

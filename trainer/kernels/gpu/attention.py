@@ -1,34 +1,71 @@
-"""cuDNN's fused attention."""
+"""Attention over whole rows with cuDNN, forward and backward."""
+
+import functools
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
-_LONGEST_ROW_WITH_DENSE_MASK = 4096
+from ..masks import FUSED, AttentionMask
+from . import cudnn
+
+MULTIPLE = 2
+"""Of which a row's length must be one."""
+_LONGEST_WHOLE_ROW, _QUERY_BLOCK = 16_384, 8192
 
 
-def fits(query: jax.Array, value: jax.Array, is_packed: bool, dtype: str) -> bool:
-    _, length, _, head_dim = query.shape
-    has_shape = head_dim % 8 == 0 and value.shape[-1] == head_dim <= 128 and length % 64 == 0
-    # cuDNN takes segments as a mask of length x length.
-    has_room = not is_packed or length <= _LONGEST_ROW_WITH_DENSE_MASK
-    return dtype == "bfloat16" and has_shape and has_room
+def obstacle(query: jax.Array, value: jax.Array, mask: AttentionMask, dtype: str) -> str | None:
+    return cudnn.obstacle(query.shape[-1], value.shape[-1], dtype) or mask.beyond_fused_kernels()
 
 
 def attention(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    segments: jax.Array | None,
-    window: int | None,
-    causal: bool,
-    scale: float,
-    dtype: str,
-    implementation: str = "cudnn",
+    query: jax.Array, key: jax.Array, value: jax.Array, mask: AttentionMask, scale: float
 ) -> jax.Array:
-    return jax.nn.dot_product_attention(
-        *(x.astype(dtype) for x in (query, key, value)),
-        mask=None if segments is None else segments[:, None, :, None] == segments[:, None, None, :],
-        scale=scale,
-        is_causal=causal,
-        local_window_size=(window - 1, 0) if window else None,
-        implementation=implementation,  # type: ignore[call-overload]
-    )
+    """On one device's rows and heads. cuDNN takes segments as a mask of queries x keys, so a very
+    long packed row goes a block of queries at a time, and its memory stays linear."""
+    length, segments = query.shape[1], mask.segment_ids
+    if segments is None or length <= _LONGEST_WHOLE_ROW:
+        call = cudnn.Call(scale, "CAUSAL" if mask.causal else "NO_MASK", mask.window)
+        return _attend(call, None, (query, key, value), (segments, segments))
+    call, outputs = cudnn.Call(scale, "NO_MASK"), []
+    for start in range(0, length, _QUERY_BLOCK):
+        own = slice(start, start + _QUERY_BLOCK)
+        first = max(0, start - mask.window) // MULTIPLE * MULTIPLE if mask.window else 0
+        seen = slice(first, own.stop if mask.causal else length)
+        band = (start - first, mask.window or length) if mask.causal else None
+        qkv = query[:, own], key[:, seen], value[:, seen]
+        outputs.append(_attend(call, band, qkv, (segments[:, own], segments[:, seen])))
+    return jnp.concatenate(outputs, axis=1)
+
+
+def _bias(band: tuple[int, int] | None, of_query: Any, of_key: Any) -> jax.Array | None:
+    """From the segment ids. `band` is the first query's place among the keys, and the window."""
+    if of_query is None:
+        return None
+    visible = of_query[:, None, :, None] == of_key[:, None, None, :]
+    if band:
+        distance = band[0] + jnp.arange(of_query.shape[1])[:, None] - jnp.arange(of_key.shape[1])
+        visible &= (distance >= 0) & (distance < band[1])
+    return jnp.where(visible, 0, cudnn.MASKED).astype(jnp.bfloat16)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(call: cudnn.Call, band: Any, qkv: Any, segments: Any) -> jax.Array:
+    return _forward(call, band, qkv, segments)[0]
+
+
+def _forward(call: cudnn.Call, band: Any, qkv: Any, segments: Any) -> tuple[jax.Array, Any]:
+    results = cudnn.forward(call, qkv, _bias(band, *segments))
+    output, denominators = (checkpoint_name(x, FUSED) for x in results)
+    return output, (qkv, segments, denominators, output)
+
+
+def _backward(call: cudnn.Call, band: Any, saved: Any, gradient: jax.Array) -> tuple[Any, None]:
+    qkv, segments, *results = saved
+    if band:  # Or the compiler would keep every block's mask from the forward pass.
+        segments, gradient = jax.lax.optimization_barrier((segments, gradient))
+    return tuple(cudnn.backward(call, qkv, _bias(band, *segments), *results, gradient)), None
+
+
+_attend.defvjp(_forward, _backward)

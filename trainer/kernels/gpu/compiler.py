@@ -1,0 +1,19 @@
+"""Settings for XLA's GPU compiler. Each is given to one program, not to the whole process."""
+
+import os
+from typing import Any
+
+_OPTIONS = {
+    # Moves collectives into neighbouring turns of a loop, and overlaps them with arithmetic.
+    "optimization_level": "O1",
+    # For large products cuBLAS is as fast, and takes no minutes of autotuning.
+    "xla_gpu_enable_triton_gemm": False,
+    # It would join two sums over devices in bfloat16 into one in float32.
+    "xla_gpu_enable_reassociation_for_converted_ar": False,
+}
+
+
+def step_options() -> dict[str, Any]:
+    """What the user has set in XLA_FLAGS stands."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in _OPTIONS.items() if name not in flags}

@@ -1,0 +1,42 @@
+"""JAX's paged attention for TPUs, which reads pages where they lie, for one token a row."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from ..masks import AttentionMask
+from ..page_store import Store
+
+_TOKENS_IN_A_BLOCK = 512
+
+
+def obstacle(
+    query: jax.Array, keys: Store, values: Store, mask: AttentionMask, dtype: str
+) -> str | None:
+    if keys.data.dtype != jnp.bfloat16 or dtype != "bfloat16":
+        return "the TPU's needs bfloat16 as dtype and kv_cache_dtype"
+    if keys.size % 128 or values.size != keys.size or keys.data.shape[2] % 16:
+        return "the TPU's needs a head size that is a multiple of 128, and a page_size of 16"
+    return "the TPU's takes no window" if mask.window else mask.beyond_fused_kernels()
+
+
+def paged_attention(
+    query: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    positions: jax.Array,
+    ends: jax.Array,
+    table: jax.Array,
+    window: int | None,
+    scale: float,
+) -> jax.Array:
+    """On one device's heads."""
+    from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention
+
+    pages = math.gcd(table.shape[1], max(1, _TOKENS_IN_A_BLOCK // keys.shape[2]))
+    scaled = (query[:, 0].astype(jnp.float32) * scale).astype(query.dtype)
+    lengths = jnp.maximum(ends, 1)
+    return paged_attention(scaled, keys, values, lengths, table, pages_per_compute_block=pages)[
+        :, None
+    ]
