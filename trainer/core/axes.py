@@ -71,6 +71,12 @@ def constrain(x: jax.Array, *names: str | None) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, spec_of(x.shape, *names)) if open_axes() else x
 
 
+def constrain_weight(x: jax.Array, *names: str | None) -> jax.Array:
+    """Splits `x` as a weight with these axes is stored."""
+    spec = partition_spec(names, x.shape, open_axes(), WEIGHT_RULES)
+    return jax.lax.with_sharding_constraint(x, spec) if open_axes() else x
+
+
 def per_shard(function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
     """Runs `function` on each device's own part, for work whose loops depend on the data. Axes
     that the specs of `inputs` do not name are still left to the compiler."""

@@ -31,5 +31,6 @@ def look_up(table: Any, indices: jax.Array, axis: str | None, dtype: str) -> jax
     width = tuple(rows)[1] if len(rows) > 1 else None
     inputs = rows, PartitionSpec(parts), tokens
     shares = axes.per_shard(on_own_rows, inputs, PartitionSpec(parts, batch, length, width))
-    found = shares(table.astype(dtype), jnp.arange(len(table)), indices)
+    table = tuning.weight_for_transfer(table, dtype, axis, "embed")
+    found = shares(table, jnp.arange(len(table)), indices)
     return jax.lax.reduce_sum(found, [0]).astype(jnp.float32)

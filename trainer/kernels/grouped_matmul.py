@@ -19,7 +19,7 @@ from ..core.protocols import Tree
 from . import target, tuning
 from .gpu import grouped_matmul as gpu
 from .matmul import linear
-from .quantized import ScaledMatrix, is_quantized
+from .quantized import ScaledMatrix, dequantized, is_quantized
 from .tpu import grouped_matmul as tpu
 
 Projection = Callable[[str, jax.Array], jax.Array]
@@ -44,12 +44,13 @@ def mix_experts(
     sizes = [w.shape[n] // axes.shards_of(splits[k], n) for k, w in weights.items() for n in (1, 2)]
     form = target.fused_form("experts", {"gpu": gpu, "tpu": tpu}, sizes, dtype)
 
-    def usable(stack: Any) -> Any:
+    def usable(name: str, stack: Any) -> Any:
         if isinstance(stack, ScaledMatrix) and not form:
             return stack
-        return stack.astype(dtype) if is_quantized(stack) else tuning.for_transfer(stack, dtype)
+        stored = (axis or "embed" for axis in names[name])
+        return tuning.weight_for_transfer(dequantized(stack), dtype, *stored)
 
-    weights = {name: usable(stack) for name, stack in weights.items()}
+    weights = {name: usable(name, stack) for name, stack in weights.items()}
     specs = {
         name: jax.tree.map(lambda w, name=name: axes.spec_of(w.shape, *names[name]), stack)
         for name, stack in weights.items()

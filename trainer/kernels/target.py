@@ -42,6 +42,9 @@ class Target:
     def named(cls, accelerator: hardware.Accelerator) -> Self:
         return cls(accelerator.platform, True, accelerator.kind, accelerator.generation)
 
+    def multiplies(self, precision: str) -> bool:
+        return self.generation >= _FIRST_GENERATION_WITH.get(self.platform, {}).get(precision, 0)
+
     @property
     def is_cpu(self) -> bool:
         return self.platform == "cpu"
@@ -79,7 +82,7 @@ def resolve_dtype(dtype: str) -> str:
 def checked_precision(precision: str) -> str:
     """The CPU emulates every precision. An accelerator that did would only be slower."""
     target = current()
-    if target.generation < _FIRST_GENERATION_WITH.get(target.platform, {}).get(precision, 0):
+    if not target.multiplies(precision):
         raise UserError(
             f"{target.kind} cannot multiply {precision}. Set --fdl.matmul_precision=default; "
             "a checkpoint opens under any precision."

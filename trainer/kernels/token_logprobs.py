@@ -84,8 +84,9 @@ def fused_token_scores(
 
     tokens = axes.spec_of(targets.shape, "batch", "scored_length")
     inputs = tokens, PartitionSpec(), tokens, tokens
-    arrays = (tuning.for_transfer(x, dtype) for x in (hidden, dequantized(table)))
-    scores = axes.per_shard(on_own_tokens, inputs, tokens)(*arrays, targets, weights)
+    hidden = tuning.for_transfer(hidden, dtype)
+    table = tuning.weight_for_transfer(dequantized(table), dtype, "vocab", "embed")
+    scores = axes.per_shard(on_own_tokens, inputs, tokens)(hidden, table, targets, weights)
     return scores._replace(total=scores.total.sum())
 
 

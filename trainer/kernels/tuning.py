@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from ..core import axes
 from . import target
 from .gpu import compiler
 
@@ -22,6 +23,13 @@ def transfer_dtype(dtype: str) -> str:
 
 def for_transfer(x: Any, dtype: str) -> Any:
     return x if target.current().is_cpu else x.astype(dtype)
+
+
+def weight_for_transfer(weight: jax.Array, dtype: str, *names: str | None) -> jax.Array:
+    """Narrowed where it is stored. The compiler might otherwise gather it first."""
+    if transfer_dtype(dtype) == weight.dtype or target.current().is_cpu:
+        return weight
+    return axes.constrain_weight(weight.astype(dtype), *names)
 
 
 def scans_layers(count: int) -> bool:

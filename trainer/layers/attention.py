@@ -9,7 +9,7 @@ from ..core.errors import UserError
 from ..kernels.masks import AttentionMask
 from .cache import attend
 from .context import Context
-from .linear import Linear, weight
+from .linear import Linear, shared_input, weight
 from .rope import Rope, rotate
 
 
@@ -32,6 +32,8 @@ class Attention(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        x = shared_input(x)
+
         def heads(name: str, count: int) -> jax.Array:  # [batch, time, count, head_dim]
             y = Linear(count * self.head_dim, ("embed", "heads"), self.qkv_bias, name=name)(x)
             y = y.reshape(*x.shape[:2], count, self.head_dim)

@@ -42,6 +42,11 @@ class Linear(nn.Module):
         return checkpoint_name(tuning.for_transfer(y, dtype), PRODUCT)
 
 
+def shared_input(x: jax.Array) -> jax.Array:
+    """For several `Linear` layers. Narrowed once, their gradients are added before they travel."""
+    return tuning.for_transfer(x, current_context().options.dtype)
+
+
 def weight(
     module: nn.Module,
     name: str,

@@ -5,7 +5,7 @@ import jax
 
 from ..core.axes import constrain
 from .activations import Activation, activate
-from .linear import Linear
+from .linear import Linear, shared_input
 
 
 class Mlp(nn.Module):
@@ -18,6 +18,7 @@ class Mlp(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
+        x = shared_input(x)
         names = ("gate", "up") if self.gated else ("up",)
         ups = (Linear(self.hidden_dim, ("embed", "mlp"), self.use_bias, name=n)(x) for n in names)
         y = constrain(activate(self.activation, *ups), "batch", "length", "mlp")

@@ -175,9 +175,11 @@ def _fits(plan: JobPlan, facts: Record, names: list[str], show: Any) -> dict[str
     for name in names:
         chip = ACCELERATORS[name]
         step = plan.step_within(chip.usable_memory)
-        fits[name] = step.total <= chip.usable_memory
+        precision = getattr(plan.session.experiment, "matmul_precision", "default")
+        is_able = target.Target.named(chip).multiplies(precision)
+        fits[name] = is_able and step.total <= chip.usable_memory
         seconds = facts.get("flops_per_step", 0) / (0.4 * chip.flops * facts["devices"])
-        row = [name, "fits" if fits[name] else "does not fit"]
+        row = [name, "fits" if fits[name] else "does not fit" if is_able else f"lacks {precision}"]
         row += [format_bytes(step.total), format_bytes(chip.usable_memory), str(step.microbatches)]
         rows.append([*row, step.remat or "-", f"{seconds:.3g} s" if seconds else "-"])
     show("\n" + console.table(rows))

@@ -7,39 +7,28 @@ import numpy as np
 import optax
 import pytest
 from meshloop.trainer.kernels import attention, grouped_matmul, target, token_logprobs
-from meshloop.trainer.kernels.gpu import attention as cudnn
+from kernel_support import assert_same_with_gradients, normal
 from meshloop.trainer.kernels.matmul import linear
 from meshloop.trainer.kernels.quantized import ScaledMatrix, narrowed
 from meshloop.trainer.layers.norm import Norm
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
-
-
-def assert_same_with_gradients(ours, theirs, *arguments, tolerance=2e-5):
-    def with_gradients(function):
-        def run(*arguments):
-            value, pull_back = jax.vjp(function, *arguments)
-            return value, pull_back(jnp.cos(jnp.arange(value.size)).reshape(value.shape))
-
-        return jax.tree.leaves(jax.jit(run)(*arguments))
-
-    for a, b in zip(with_gradients(ours), with_gradients(theirs), strict=True):
-        np.testing.assert_allclose(a, b, atol=tolerance * np.abs(b).max())
 
 
 @pytest.mark.parametrize(
     ("length", "window", "packed"),
     [(7, None, False), (300, None, True), (300, 50, True), (1100, None, True), (1100, 300, False)],
 )
-def test_blockwise_attention_equals_the_fused_kernels_interface(length, window, packed):
+def test_blockwise_attention_equals_jaxs_dense_one(length, window, packed):
     segments = np.sort(np.random.default_rng(0).integers(0, 4, (2, length))) if packed else None
     assert_same_with_gradients(
         lambda *qkv: attention.reference(
             *qkv, attention.AttentionMask(segments, window), 8**-0.5, "float32"
         ),
-        lambda *qkv: cudnn.attention(*qkv, segments, window, True, 8**-0.5, "float32", "xla"),
+        lambda *qkv: jax.nn.dot_product_attention(
+            *qkv,
+            mask=segments[:, None, :, None] == segments[:, None, None, :] if packed else None,
+            is_causal=True,
+            local_window_size=window and (window - 1, 0),
+        ),
         normal(2, length, 4, 8),
         normal(2, length, 2, 8, seed=1),
         normal(2, length, 2, 8, seed=2),
@@ -47,8 +36,10 @@ def test_blockwise_attention_equals_the_fused_kernels_interface(length, window, 
 
 
 @pytest.mark.parametrize("chunk", [3, 4, 100])
-@pytest.mark.parametrize("form", ["fused", "reference"])
+@pytest.mark.parametrize("form", ["fused", "reference", "fused on a GPU"])
 def test_chunked_cross_entropy_equals_optax(form, chunk, monkeypatch):
+    if "GPU" in form:
+        monkeypatch.setattr(target, "current", lambda: target.ANY_ACCELERATOR)
     monkeypatch.setattr(token_logprobs, "_chunk_length", lambda *_: chunk)
     targets = np.random.default_rng(0).integers(0, 50, (3, 11))
     weights = normal(3, 11) * (normal(3, 11, seed=1) > 0) * [[1], [0], [1]]
@@ -59,7 +50,7 @@ def test_chunked_cross_entropy_equals_optax(form, chunk, monkeypatch):
         return optax.softmax_cross_entropy_with_integer_labels(hidden @ table.T, targets)
 
     def ours(hidden, table):
-        if form == "fused":
+        if form != "reference":
             return token_logprobs.fused_token_scores(hidden, table, targets, weights, "float32")
         return token_logprobs.token_scores(lambda x: x @ table.T, 50, hidden, targets, weights)
 
@@ -126,11 +117,11 @@ def test_experts_drop_no_token_and_equal_running_them_all(choices):
     if choices == "all on two":
         picked[:] = 1, 3
 
-    def expert(own, x, gate):
-        return jnp.tanh(x @ own["w"].T) * gate
+    def expert(through, x, gate):
+        return jnp.tanh(through("w", x)) * gate
 
     def ours(stack, x, gates):
-        return grouped_matmul.mix_experts(expert, {"w": stack}, {"w": ()}, x, picked, gates)
+        return grouped_matmul.mix_experts(expert, {"w": stack}, {"w": ()}, x, picked, gates, "float32")
 
     def plain(stack, x, gates):
         every = jnp.tanh(jnp.einsum("bti,eoi->bteo", x, stack))

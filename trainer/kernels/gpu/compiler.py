@@ -8,6 +8,8 @@ _OPTIONS = {
     "optimization_level": "O1",
     # For large products cuBLAS is as fast, and takes no minutes of autotuning.
     "xla_gpu_enable_triton_gemm": False,
+    # It counts a scan's arrays twice, and then recomputes what `remat` chose to keep.
+    "xla_disable_hlo_passes": "rematerialization",
     # It would join two sums over devices in bfloat16 into one in float32.
     "xla_gpu_enable_reassociation_for_converted_ar": False,
 }
