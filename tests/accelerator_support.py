@@ -52,7 +52,9 @@ def interpreted(name, simply=False):
     is_tpu = name.startswith("tpu")
     with (
         target.use(TARGETS[name]),
-        pltpu.force_tpu_interpret_mode(simply or pltpu.InterpretParams()) if is_tpu else plgpu.force_gpu_interpret_mode(),
+        pltpu.force_tpu_interpret_mode(simply or pltpu.InterpretParams())
+        if is_tpu
+        else plgpu.force_gpu_interpret_mode(),
         mock.patch.object(cudnn, "_library", lambda: emulated),
         mock.patch.object(target, "say_once", side_effect=AssertionError),
     ):

@@ -13,6 +13,7 @@ import fiddle as fdl
 import flax.linen as nn
 import jax
 import numpy as np
+import optax
 from meshloop.configs import lm
 from meshloop.trainer.checkpoints.reader import Checkpoint
 from meshloop.trainer.data.text.dataset import TextDataset
@@ -58,6 +59,22 @@ class Unlucky(Tiny):
         fdl.update_callable(train, UnluckyText)
         train.hangs = self.hangs
         return [train, *others]
+
+
+@meshloop.register
+class Slow(Tiny):
+    """Each step leaves a file when it starts on the device, and then takes three seconds."""
+
+    num_train_steps = 30
+
+    def gradient_transformation(self, schedule):
+        def pause(count):
+            pathlib.Path(f"started_{count + 1}").touch()
+            time.sleep(3)
+            return np.float32(-0.01)
+
+        rate = jax.ShapeDtypeStruct((), np.float32)
+        return optax.scale_by_schedule(lambda count: jax.pure_callback(pause, rate, count))
 
 
 @dataclasses.dataclass(kw_only=True)

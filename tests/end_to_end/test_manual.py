@@ -80,7 +80,7 @@ def test_change_the_model(changes, name):
 
 @pytest.mark.extended
 def test_the_hook_ends_training(changes):
-    assert "Done: step 10 " in run(changes, "--model=Impatient", "--fdl.learning_rate=1e-3")
+    assert "Done: step 5 " in run(changes, "--model=Impatient", "--fdl.learning_rate=1e-3")
 
 
 @pytest.mark.extended

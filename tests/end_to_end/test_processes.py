@@ -10,6 +10,7 @@ import pytest
 from support import (
     ROOT,
     finish,
+    free_port,
     losses,
     metrics,
     records,
@@ -96,6 +97,27 @@ def test_ctrl_c_ends_a_launch_and_its_evaluator_with_75():
     launcher.send_signal(signal.SIGINT)
     output = finish(launcher, 75)
     assert output.count(f"with step {steps('job')[-1]} saved") == 2
+
+
+@pytest.mark.extended
+def test_after_a_signal_only_the_slow_step_under_way_is_finished():
+    trainer = start("--model=Slow", "--job_log_dir=job")
+    wait_for(pathlib.Path("started_4").exists, trainer)
+    trainer.send_signal(signal.SIGTERM)
+    assert "with step 4 saved" in finish(trainer, 75)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_processes_use_the_compile_cache_only_if_they_share_it(is_shared):
+    place = "--model=Tiny", f"--server_addr=127.0.0.1:{free_port()}", "--num_hosts=2"
+    processes = [
+        start(*place, f"--host_idx={n}", f"--runtime.cache_dir=cache{0 if is_shared else n}")
+        for n in range(2)
+    ]
+    outputs = [finish(process) for process in processes]
+    assert ("without the compile cache" in outputs[0]) != is_shared
+    assert any(pathlib.Path("cache0/compiled").glob("*/*")) == is_shared
 
 
 def test_the_watchdog_shows_where_a_step_hangs():

@@ -265,7 +265,8 @@ def _for_decoding(
 def converted(model: Decoder, params: Tree, convert: Callable[[Tree, Any], Tree]) -> SplitParams:
     """Block by block, so that equal ones share one compiled program."""
     outer, blocks = model.split_params(params)
-    return SplitParams(convert(outer, None), list(map(convert, blocks, model.config.blocks)))
+    own = list(map(convert, blocks, model.config.blocks, strict=True))
+    return SplitParams(convert(outer, None), own)
 
 
 def token_bytes(cache_spec: Tree, dtype: str) -> int:

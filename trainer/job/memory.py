@@ -11,6 +11,7 @@ import jax
 from ..backends.base import Backend, bytes_on_a_device
 from ..core import trees
 from ..core.arithmetic import cdiv
+from ..core.console import format_bytes
 from ..core.errors import RunError
 from ..core.protocols import Batch, ChoosesMicrobatches, EstimatesMemory, Load, Tree
 from ..kernels import target
@@ -49,7 +50,8 @@ class StepPlan:
     def describe(self, room: int) -> str:
         return (
             f"Each step: microbatches={self.microbatches} of {self.rows} rows on a device, and "
-            f"remat={self.remat}. That takes about {self.total / 1e9:,.1f} of {room / 1e9:,.1f} GB."
+            f"remat={self.remat}. That takes about {format_bytes(self.total)} of "
+            f"{format_bytes(room)}."
         )
 
 

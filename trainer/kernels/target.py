@@ -13,7 +13,10 @@ from ..core.errors import UserError
 
 # JAX keys its caches by this, so a function traced for one target is never reused for another.
 _chosen = jax.make_user_context(None)
-_FIRST_GENERATION_WITH = {"gpu": {"int8": 7.5, "fp8": 8.9}, "tpu": {"int8": 4, "fp8": 7}}
+_FIRST_GENERATION_WITH: dict[str, dict[str, float]] = {
+    "gpu": {"int8": 7.5, "fp8": 8.9},
+    "tpu": {"int8": 4, "fp8": 7},
+}
 
 
 @dataclasses.dataclass(frozen=True)

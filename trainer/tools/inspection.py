@@ -54,9 +54,8 @@ def inspect(
         parameters = sum(array.size for array in jax.tree.leaves(plan.session.float_layout))
         placement = "pmap" if experiment.mesh is None else plan.backend.name
         show(f"{knobs}\n\n{_weights(plan)}\n")
-        show(
-            f"{experiment.qualified_name()}: {parameters:,} parameters on {count} devices, {placement}"
-        )
+        title = f"{experiment.qualified_name()}: {parameters:,} parameters"
+        show(f"{title} on {count} devices, {placement}")
         facts = {"parameters": parameters, "devices": count, "accelerator": name}
         facts |= _memory(plan, step, name, show) | _work(plan, step, show)
         facts["replicated"] = _replicated(plan, show)
@@ -216,7 +215,6 @@ def _compiled(
     if place.compiler == chip.platform:
         peak = (facts if plan.data else facts["decode"])["peak_bytes"]
         facts["fits"] = {known["accelerator"]: peak <= room}
-        show(
-            f"\nAs compiled, it {'fits' if peak <= room else 'does not fit'} in {format_bytes(room)}."
-        )
+        verdict = "fits" if peak <= room else "does not fit"
+        show(f"\nAs compiled, it {verdict} in {format_bytes(room)}.")
     return facts

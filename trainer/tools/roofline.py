@@ -8,6 +8,7 @@ in the compiler's schedule; the kernels wait where the schedule asks for the res
 import collections
 import functools
 import math
+from typing import Any
 
 from ..core.hardware import Accelerator
 from ..core.protocols import Record
@@ -49,8 +50,8 @@ def least_seconds(program: Program, gpu: Accelerator, devices: int, used: float)
     """By what bounds each part of the time. Experts' kernels fill the `used` share of a buffer."""
 
     @functools.cache
-    def run(name: str) -> collections.Counter[str]:
-        spent: collections.Counter = collections.Counter()
+    def run(name: str) -> Any:
+        spent: Any = collections.Counter()
         ready, network_free = dict[str, float](), 0.0
         for each in program.computations[name].values():
             now = spent.total()
@@ -67,7 +68,7 @@ def least_seconds(program: Program, gpu: Accelerator, devices: int, used: float)
             elif each.opcode not in _FREE:
                 arithmetic = _flops(program, each, name, used) / gpu.flops
                 memory = _traffic(program, each, name) / gpu.bandwidth
-                spent.update(arithmetic=arithmetic, memory=max(0, memory - arithmetic))  # type: ignore[call-overload]
+                spent.update(arithmetic=arithmetic, memory=max(0, memory - arithmetic))
         return spent
 
     def travel(each: Instruction, name: str) -> float:
@@ -130,7 +131,7 @@ def _traffic(program: Program, each: Instruction, name: str) -> float:
             return 2 * operands[_WRITES_A_PART[each.opcode]].bytes
         # A library call's last result is its scratch space.
         written = each.arrays[:-1] if _target(each).startswith("__cu") else each.arrays
-        return sum(x.bytes for x in (*operands, *written))
+        return sum(x.bytes for x in operands) + sum(x.bytes for x in written)
     body = program.computations[inner]
     users = collections.defaultdict(list)
     for instruction in body.values():

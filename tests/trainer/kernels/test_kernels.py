@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from meshloop.trainer.kernels import attention, grouped_matmul, target, token_logprobs
 from kernel_support import assert_same_with_gradients, normal
+from meshloop.trainer.kernels import attention, grouped_matmul, target, token_logprobs
 from meshloop.trainer.kernels.matmul import linear
 from meshloop.trainer.kernels.quantized import ScaledMatrix, narrowed
 from meshloop.trainer.layers.norm import Norm
@@ -121,7 +121,9 @@ def test_experts_drop_no_token_and_equal_running_them_all(choices):
         return jnp.tanh(through("w", x)) * gate
 
     def ours(stack, x, gates):
-        return grouped_matmul.mix_experts(expert, {"w": stack}, {"w": ()}, x, picked, gates, "float32")
+        return grouped_matmul.mix_experts(
+            expert, {"w": stack}, {"w": ()}, x, picked, gates, "float32"
+        )
 
     def plain(stack, x, gates):
         every = jnp.tanh(jnp.einsum("bti,eoi->bteo", x, stack))

@@ -43,7 +43,9 @@ def test_products_are_near_float32s_and_the_cpu_emulates_an_accelerators(precisi
 def test_a_token_depends_on_no_other_and_zeros_stay_finite(precision):
     low = jax.jit(lambda x, matrix: project(x, matrix, "float32", precision))
     x, matrix = normal(4, 32), normal(8, 32)
-    np.testing.assert_array_equal(low(x * np.float32([[1], [1e6], [0], [1]]), matrix)[0], low(x, matrix)[0])
+    np.testing.assert_array_equal(
+        low(x * np.float32([[1], [1e6], [0], [1]]), matrix)[0], low(x, matrix)[0]
+    )
     x[1], matrix[:] = 0, 0
     d_x, d_matrix = jax.grad(lambda *a: low(*a)[:3].sum(), (0, 1))(x, matrix)
     assert not d_x.any()

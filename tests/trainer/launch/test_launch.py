@@ -46,7 +46,8 @@ def test_the_slurm_script_keeps_values_as_text_and_requeues_on_75(capsys, status
     arguments, note = json.loads(pathlib.Path("srun.json").read_text())
     command = flags.parse(arguments[arguments.index("--mode=train") :])
     assert command.knobs["stop"] == note == AWKWARD and not os.path.exists("ran")
-    assert command.flags["eval_on_test"] and command.runtime == {"expected_devices": "16"}
+    assert command.flags["eval_on_test"]
+    assert command.runtime == {"expected_platform": "gpu", "expected_devices": "16"}
     assert os.path.exists("scontrol.json") == requeued
 
 
@@ -73,6 +74,28 @@ def test_manifests_fit_kubernetes_schemas_and_connect_their_pods(capsys, launche
     place = cluster.detect(variables | {"JOB_COMPLETION_INDEX": "2"})
     assert (place.count, place.index) == (4, 2)
     assert place.host.endswith(f"-0.{manifests[0]['metadata']['name']}")
+
+
+def test_pods_ask_for_a_fast_network_and_span_tpu_slices(capsys):
+    settings = {"nodes": 4, "slices": 3, "tpus_per_node": 4, "host_network": "true"}
+    settings |= {"resources": "{rdma/ib: 8}", "capabilities": "[IPC_LOCK]"}
+    settings |= {"annotations": "{k8s.v1.cni.cncf.io/networks: 'a,b'}"}
+    settings |= {"tolerations": "[{key: google.com/tpu, operator: Exists}]"}
+    given = [f"--runtime.{name}={value}" for name, value in settings.items()]
+    [jobs] = yaml.safe_load(dry_run(capsys, "--cluster=jobset", *POD, *given))["spec"][
+        "replicatedJobs"
+    ]
+    job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "a"}} | jobs["template"]
+    kubernetes_validate.validate(job, "1.31", strict=True)
+    pod = job["spec"]["template"]
+    [container] = pod["spec"]["containers"]
+    assert container["resources"]["limits"] == {"google.com/tpu": "4", "rdma/ib": "8"}
+    assert pod["metadata"]["annotations"] == {"k8s.v1.cni.cncf.io/networks": "a,b"}
+    assert pod["spec"]["tolerations"][0]["operator"] == "Exists" and pod["spec"]["hostNetwork"]
+    assert "--runtime.expected_platform=tpu" in container["command"] and jobs["replicas"] == 3
+    variables = {item["name"]: item.get("value", "2") for item in container["env"]}
+    place = cluster.detect(variables | {"JOB_COMPLETION_INDEX": "1"})
+    assert (place.count, place.index) == (12, 9)
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def _sum_into(out: Any, steps: Any, operands: Any, blocks: Any, transposed: Any)
             plgpu.wgmma(total, *(x.transpose((1, 0)) if turn else x for x, turn in turned))
 
         # A product is still running when its step ends, so its blocks are released a step later.
-        specs = [plgpu.BlockSpec(*block, delay_release=1) for block in blocks]
+        specs = [plgpu.BlockSpec(shape, place, delay_release=1) for shape, place in blocks]
         run = plgpu.emit_pipeline(add, grid=(steps,), in_specs=specs, max_concurrent_steps=_STAGES)
         pl.when(steps > 0)(lambda: run(*operands))
         return total[...]

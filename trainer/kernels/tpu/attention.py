@@ -38,4 +38,4 @@ def attention(
     scaled = (query.astype(jnp.float32) * scale).astype(query.dtype)
     arrays = (x.swapaxes(1, 2) for x in (scaled, key, value))
     ids = None if segments is None else splash.SegmentIds(*[segments.astype(jnp.int32)] * 2)
-    return jax.vmap(kernel)(*arrays, ids).swapaxes(1, 2)  # type: ignore[union-attr]
+    return jax.vmap(kernel)(*arrays, ids).swapaxes(1, 2)

@@ -1,0 +1,98 @@
+"""Steps as the H100's own compiler makes them. It needs the cuda extra and a C compiler, no GPU."""
+
+import importlib.util
+import json
+import mmap
+import os
+import pathlib
+import re
+import subprocess
+
+import pytest
+from support import finish, start
+
+pytestmark = pytest.mark.h100
+
+SMALL = {"num_layers": 2, "model_dim": 4096, "vocab_size": 16_384, "batch_size": 16}
+ATTENTION = {"__cudnn$fmhaScaleBiasSoftmax", "__cudnn$fmhaScaleBiasSoftmaxBackward"}
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    """cuDNN compiles without a GPU, but then loads its kernels. This library pretends to."""
+    [root] = importlib.util.find_spec("nvidia.cudnn").submodule_search_locations
+    with pathlib.Path(root, "lib/libcudnn_engines_runtime_compiled.so.9").open("rb") as file:
+        image = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        names = {name.decode() for name in re.findall(rb"\0(cu[A-Z]\w+)(?=\0)", image)}
+    lines = ["static char something[4096];"]
+    for name in sorted(names):
+        if name in ("cuLibraryLoadData", "cuLibraryGetKernel", "cuKernelGetFunction"):
+            lines.append(f"int {name}(void **out) {{ *out = something; return 0; }}")
+        else:  # 34 says that the library is a stub.
+            status = 0 if name.startswith(("cuLibrary", "cuKernel", "cuFunc", "cuModule")) else 34
+            lines.append(f"int {name}() {{ return {status}; }}")
+    folder = tmp_path_factory.mktemp("driver")
+    (folder / "driver.c").write_text("\n".join(lines))
+    subprocess.run(["cc", "-shared", "-fPIC", "-olibcuda.so.1", "driver.c"], cwd=folder, check=True)
+    return folder
+
+
+def compiled(model, devices, **knobs):
+    flags = [f"--fdl.{name}={value}" for name, value in knobs.items()]
+    flags += ["--mode=inspect", "--compile", "--accelerator=h100", "--output_format=json"]
+    with open("log", "w+") as log:
+        output = finish(start(*flags, f"--model={model}", f"--num_devices={devices}", stderr=log))
+    return json.loads(output), pathlib.Path("log").read_text()
+
+
+@pytest.fixture
+def sound(driver, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(driver))
+
+    def check(*arguments, **knobs):
+        facts, log = compiled(*arguments, **knobs)
+        assert "No fused kernel" not in log and "rematerialization" not in log
+        assert facts["compiler"] == "gpu" and facts["fits"] == {"h100": True}
+        assert facts["custom_calls"].keys() >= ATTENTION
+        assert facts["decode"]["custom_calls"]["__cudnn$fmhaSoftmax"]
+        for step in (facts, facts["decode"]):
+            assert not step["data_dependent_branches"]
+            assert "float32" not in step["large_collective_bytes"]
+        return facts
+
+    return check
+
+
+@pytest.mark.parametrize(("model", "devices"), [("lm.GPT2Small", 8), ("lm.Llama8B", 64)])
+def test_presets_fit_as_estimated_and_leave_room_for_55_percent_mfu(sound, model, devices):
+    facts = sound(model, devices)
+    assert facts["bytes"]["total"] == pytest.approx(facts["peak_bytes"], rel=0.15)
+    assert 0.55 <= facts["mfu_bound"] < 1
+    # Each gradient leaves a device at least once, in two bytes.
+    assert facts["collective_bytes"]["bfloat16"] > 1.9 * facts["parameters"]
+
+
+def test_heads_that_the_mesh_does_not_divide_with_a_window_fp8_and_muon(sound):
+    knobs = {"sliding_window": 1000, "matmul_precision": "fp8", "optimizer": "muon"}
+    facts = sound("lm.Llama1B", 16, mesh={"tensor": 8, "sequence": 2}, **SMALL, **knobs)
+    assert facts["custom_calls"]["__cublas$lt$matmul$f8"] and "all-to-all" in facts["collectives"]
+
+
+def test_experts_in_a_pipeline(sound):
+    knobs = SMALL | {"num_experts": 8, "mlp_dim": 1024, "batch_size": 32}
+    facts = sound("lm.Llama1B", 8, mesh={"stage": 2, "fsdp": 2, "expert": 2}, **knobs)
+    assert facts["custom_calls"]["mosaic_gpu_v2"]
+    assert facts["decode"]["custom_calls"]["mosaic_gpu_v2"] == 2 * 3
+
+
+def test_lora_over_int4_on_very_long_rows(sound):
+    knobs = SMALL | {"lora_rank": 8, "frozen_dtype": "int4", "seq_len": 32_768, "batch_size": 1}
+    facts = sound("lm.Llama1B", 1, **knobs)
+    assert facts["bytes"]["weights"] < facts["parameters"]
+
+
+@pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="this machine has a driver")
+def test_without_a_driver_it_says_what_is_missing():
+    facts, log = compiled("lm.Quickstart", 1, num_layers=1)
+    assert "libcuda.so.1" in log and facts["compiler"] == "gpu"
+    assert not facts["custom_calls"].keys() & ATTENTION
