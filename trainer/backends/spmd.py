@@ -44,14 +44,14 @@ class SpmdBackend(Backend):
             logical_axes(self.mesh)(step),
             out_shardings=(shardings_of(state), self.replicated),
             donate_argnums=0,
-            compiler_options=tuning.compiler_options(),
+            compiler_options=tuning.compiler_options(self.mesh.size),
         )
 
     def compile(self, step: Callable[..., Any]) -> Callable[..., Any]:
         return jax.jit(
             logical_axes(self.mesh)(step),
             out_shardings=self.replicated,
-            compiler_options=tuning.compiler_options(),
+            compiler_options=tuning.compiler_options(self.mesh.size),
         )
 
     def sum(self, tree: Tree, dtype: str | None = None) -> Tree:

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from ..core.arithmetic import cdiv
 from ..core.errors import UserError
 from ..core.protocols import TakesImages, Tree
-from ..kernels.quantized import is_quantized, scale_for
+from ..kernels.quantized import has_quantized, scale_for
 from ..layers.stack import map_stores, stores_of
 from ..models.decoder import Decoder, InputEmbeddings, SplitParams
 from .batches import Batcher, Span, padded
@@ -245,7 +245,7 @@ class Engine:
 def weight_form(model: Decoder, params: Tree, settings: EngineSettings) -> str:
     """What `Decoder.convert` is to make of the weights."""
     config, is_auto = model.config, settings.weight_dtype == "auto"
-    if is_auto and any(map(is_quantized, jax.tree.leaves(params, is_leaf=is_quantized))):
+    if is_auto and has_quantized(params):
         return "auto"
     is_exact = config.dtype == or_the_models(settings.weight_dtype, model) == "float32"
     return "merged" if is_exact and config.precision == "default" else settings.weight_dtype

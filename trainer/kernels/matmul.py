@@ -90,8 +90,7 @@ def _quantized_linear(dtype: str, result: str, given: Any, rows: Any, matrix: An
 
 
 def _quantized_backward(dtype: str, result: str, given: Any, matrix: Any, gradient: Any) -> Any:
-    # The barrier keeps the compiler from widening it early, or reusing the forward pass's copy.
-    matrix, gradient = jax.lax.optimization_barrier((matrix, gradient))
+    matrix, gradient = tuning.no_sooner(matrix, gradient)
     return matmul("no,oi->ni", gradient, matrix.astype(dtype), dtype, result).astype(given), None
 
 

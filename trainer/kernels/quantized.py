@@ -109,6 +109,10 @@ def is_quantized(node: Any) -> bool:
     return isinstance(node, ScaledMatrix | Int4Matrix)
 
 
+def has_quantized(tree: Any) -> bool:
+    return any(map(is_quantized, jax.tree.leaves(tree, is_leaf=is_quantized)))
+
+
 def narrowed(matrix: jax.Array, dtype: str) -> Matrix:
     """`dtype` is a float's name, `int8`, `fp8` or `int4`."""
     if dtype == "int4":  # With groups smaller than 8, int8 takes no more room.

@@ -10,6 +10,7 @@ import jax
 from ..core import axes
 from . import target
 from .gpu import compiler
+from .quantized import has_quantized
 
 _MOST_UNROLLED_LAYERS = 16
 _LARGE_ON_A_CPU = 2**22  # Tokens x width x layers, of which a step keeps some 160 bytes each.
@@ -30,6 +31,12 @@ def weight_for_transfer(weight: jax.Array, dtype: str, *names: str | None) -> ja
     if transfer_dtype(dtype) == weight.dtype or target.current().is_cpu:
         return weight
     return axes.constrain_weight(weight.astype(dtype), *names)
+
+
+def no_sooner(weights: Any, x: jax.Array) -> tuple[Any, jax.Array]:
+    """For quantized weights. The compiler would otherwise widen them all ahead of their use, or
+    keep the forward pass's copies."""
+    return jax.lax.optimization_barrier((weights, x)) if has_quantized(weights) else (weights, x)
 
 
 def scans_layers(count: int) -> bool:
@@ -57,10 +64,10 @@ def skipping(is_needed: jax.Array, work: Callable[..., Any], skip: Any, *inputs:
     return jax.lax.cond(is_needed, work, skip, *inputs)
 
 
-def compiler_options() -> dict[str, Any] | None:
+def compiler_options(devices: int) -> dict[str, Any] | None:
     """For the steps that train and evaluate."""
     is_nvidia = target.current().platform == "gpu" and target.current().generation
-    return compiler.step_options() if is_nvidia else None
+    return compiler.step_options(devices) if is_nvidia else None
 
 
 def portable_kernels() -> AbstractContextManager[Any]:

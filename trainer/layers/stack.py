@@ -193,6 +193,7 @@ def _scan(pattern: Sequence[nn.Module], stacked: Tree, flow: Tree, context: Cont
 def _run(pattern: Sequence[nn.Module], layers: Tree, flow: Tree, context: Context) -> Tree:
     x, sums = flow
     for block, (index, params) in zip(pattern, layers, strict=True):
+        params, x = tuning.no_sooner(params, x)
         x, _, metrics = apply_block(block, params, x, context.for_layer(index))
         sums = sums | {name: sums.get(name, 0) + value for name, value in metrics.items()}
     return x, sums

@@ -40,10 +40,11 @@ def step_bytes(config: DecoderConfig, length: int, load: Load, scans: bool) -> d
     mlp = (2 + arch.gated_mlp) * arch.mlp_dim * max(1, arch.num_experts / experts)
     is_gathered = sizes["fsdp"] * experts * sizes["sequence"] * stages > 1
     block_weights = narrow * width * (heads + mlp) / tensor
-    block = tokens / parts * (1.5 * narrow * everything + narrow * length * sizes["sequence"] / 8)
+    block = tokens / parts * narrow * (1.5 * everything + 2.5 * routed + length / 8)
     block += block_weights * (3 if is_gathered else 1)
     logits = min(tokens / stages, _LOSS_CHUNK_TOKENS * tensor) * (4 + narrow)
-    loss = arch.vocab_size / tensor * (logits + (4 + narrow) * width)
+    table_gradient = 0 if load.has_quantized_weights else 4
+    loss = arch.vocab_size / tensor * (logits + (table_gradient + narrow) * width)
     copies = 0 if load.has_quantized_weights else narrow * load.weights
     return {
         "gradients": load.trainable * (4 * (load.microbatches > 1) + narrow),

@@ -16,7 +16,7 @@ from ..kernels import tuning
 from ..kernels.embedding import look_up
 from ..kernels.matmul import linear
 from ..kernels.paged_attention import Placement
-from ..kernels.quantized import dequantized, is_quantized, narrowed
+from ..kernels.quantized import dequantized, has_quantized, narrowed
 from ..kernels.token_logprobs import TokenScores, fused_token_scores, token_scores
 from ..layers import Attention, Context, MoE, dropout, stack, weight
 from ..layers.cache import CACHE
@@ -200,7 +200,7 @@ class Decoder(nn.Module):
                 )
                 self.put_variable(CACHE, name, cache)
             return x
-        scans = self.scans(any(map(is_quantized, jax.tree.leaves(params, is_leaf=is_quantized))))
+        scans = self.scans(has_quantized(params))
         x, _call.get(_Call()).row_metrics = stack.run_blocks(
             config.blocks,
             params,
