@@ -95,6 +95,7 @@ def test_help_shows_flags_and_knobs():
     assert re.search(r"--fdl.num_layers=1 +int >= 1", run("--model=Tiny", "--help"))
 
 
+@pytest.mark.extended
 def test_every_layout_gives_the_one_device_loss_curve():
     common = ("--model=Tiny", "--fdl.num_train_steps=30", "--fdl.batch_size=6", "--fdl.dropout=0.1")
     common += ("--fdl.save_interval_steps=30",)
@@ -135,6 +136,7 @@ def test_killed_and_signalled_runs_end_as_the_unbroken_one():
 
 
 @pytest.mark.filterwarnings("ignore:os.fork")
+@pytest.mark.extended
 def test_a_failed_final_save_fails_the_run_and_loses_nothing():
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))

@@ -63,6 +63,7 @@ def test_mixes_of_axes_give_the_one_device_curve_and_checkpoint(one_device, mesh
         assert records("job", "decoder", 6) == records(expected, "decoder", 6)
 
 
+@pytest.mark.extended
 def test_a_sequence_axis_need_not_divide_the_heads_and_balance_ignores_the_layout():
     knobs = {"num_experts": 4, "num_train_steps": 3, "optimizer": "sgd", "balance_loss_weight": 1.0}
     meshloop.train_and_evaluate(Tiny(mesh={"sequence": 4}, **knobs), "split")

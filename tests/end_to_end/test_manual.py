@@ -19,6 +19,7 @@ def commands(page, number):
     return [shlex.split(line)[2:] for line in blocks(page, "")[number].splitlines()]
 
 
+@pytest.mark.extended
 def test_add_a_model():
     write_example("models.md")
     outputs = [run(*command, devices=4) for command in commands("models.md", 0)]

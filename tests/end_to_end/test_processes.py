@@ -45,6 +45,7 @@ def assert_same_results(job, expected):
     assert records(job, "decoder", 6) == records(expected, "decoder", 6)
 
 
+@pytest.mark.extended
 def test_two_launched_processes_give_the_single_process_results(single):
     expected, flags = single
     run("--mode=launch", *flags, *PASSES, "--job_log_dir=two", "--fdl.mesh={'fsdp': 2}")
@@ -71,6 +72,7 @@ def test_two_processes_resume_the_run_of_one_and_follow_it(single, devices, layo
     assert_same_results("two", expected)
 
 
+@pytest.mark.extended
 def test_a_signal_to_one_process_stops_both_and_a_death_is_told():
     for victim, number in [(1, signal.SIGTERM), (0, signal.SIGKILL)]:
         processes, before = start_two(*LONG), steps("job")

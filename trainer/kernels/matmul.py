@@ -21,7 +21,7 @@ def matmul(
 
 def linear(x: jax.Array, matrix: Matrix, dtype: str, result: str = "float32") -> jax.Array:
     """Maps the last axis of `x` through a matrix stored [out, in]."""
-    rows = x.reshape(-1, x.shape[-1])
+    rows = _as_rows(x)
     is_few = target.current().is_cpu and len(rows) <= cpu.FEW_ROWS
     if isinstance(matrix, ScaledMatrix | Int4Matrix):
         y = _quantized_linear(dtype, result, rows.dtype, rows, matrix)
@@ -30,7 +30,7 @@ def linear(x: jax.Array, matrix: Matrix, dtype: str, result: str = "float32") ->
     elif is_few:
         y = matmul("oi,ni->no", matrix, rows, dtype)
     else:
-        y = matmul("ni,oi->no", rows, matrix, dtype, result)
+        y = matmul(_for(rows, "ni,oi->no"), rows, matrix, dtype, result)
     return y.reshape(*x.shape[:-1], -1)
 
 
@@ -39,8 +39,18 @@ def project(x: jax.Array, matrix: Matrix, dtype: str, precision: str = "default"
     result = tuning.transfer_dtype(dtype)
     if precision == "default":
         return linear(x, matrix, dtype, result)
-    rows = x.reshape(-1, x.shape[-1])
+    rows = _as_rows(x)
     return _low_precision(dtype, result, precision, rows, matrix).reshape(*x.shape[:-1], -1)
+
+
+def _as_rows(x: jax.Array) -> jax.Array:
+    """The CPU's forms take a matrix. Joining axes would undo a split along the sequence."""
+    return x.reshape(-1, x.shape[-1]) if target.current().is_cpu else x
+
+
+def _for(rows: jax.Array, spec: str) -> str:
+    """`spec`, with `n` standing for all the leading axes of `rows`."""
+    return spec.replace("n", "nabcde"[: rows.ndim - 1])
 
 
 def _multiply(spec: str, left: jax.Array, right: jax.Array, result: str) -> jax.Array:
@@ -85,13 +95,14 @@ def _quantized_linear(dtype: str, result: str, given: Any, rows: Any, matrix: An
         return linear(rows, matrix.astype(dtype), dtype, result)
     if target.current().is_cpu and cpu.multiplies_int8(rows, matrix):
         return cpu.int8_linear(rows, matrix)
-    sums = matmul("ni,oi->no", rows, matrix.values.astype(dtype), dtype, result)
+    sums = matmul(_for(rows, "ni,oi->no"), rows, matrix.values.astype(dtype), dtype, result)
     return (sums * matrix.scale).astype(result)
 
 
 def _quantized_backward(dtype: str, result: str, given: Any, matrix: Any, gradient: Any) -> Any:
     matrix, gradient = tuning.no_sooner(matrix, gradient)
-    return matmul("no,oi->ni", gradient, matrix.astype(dtype), dtype, result).astype(given), None
+    spec = _for(gradient, "no,oi->ni")
+    return matmul(spec, gradient, matrix.astype(dtype), dtype, result).astype(given), None
 
 
 _quantized_linear.defvjp(
@@ -110,8 +121,8 @@ def _low_precision(dtype: str, result: str, precision: str, rows: Any, matrix: A
         sums = linear(rows.values.astype(dtype), matrix.values.astype(dtype), dtype)
     else:
         wide = jnp.int32 if precision == "int8" else result
-        sums = jnp.einsum("ni,oi->no", rows.values, matrix.values, preferred_element_type=wide)
-    return (sums * rows.scale[:, None] * matrix.scale).astype(result)
+        sums = jnp.einsum("...i,oi->...o", rows.values, matrix.values, preferred_element_type=wide)
+    return (sums * rows.scale[..., None] * matrix.scale).astype(result)
 
 
 def _low_backward(dtype: str, result: str, precision: str, saved: Any, gradient: Any) -> Any:
@@ -120,7 +131,7 @@ def _low_backward(dtype: str, result: str, precision: str, saved: Any, gradient:
     d_rows = _low_precision(dtype, result, precision, gradient, matrix.astype(jnp.float32).T)
     if is_quantized(matrix):
         return d_rows.astype(rows.dtype), None
-    d_matrix = matmul("ni,no->oi", rows, gradient, dtype, result)
+    d_matrix = matmul(_for(rows, "ni,no->oi"), rows, gradient, dtype, result)
     return d_rows.astype(rows.dtype), d_matrix.astype(matrix.dtype)
 
 

@@ -51,4 +51,5 @@ def pipelined(
     made = axes.per_shard(on_a_stage, (by_stage, by_stage, whole, whole), by_stage)(
         jnp.arange(stages), layers, *jax.tree.map(split, (flow, context))
     )
-    return jax.tree.map(lambda x: x.sum(0).swapaxes(0, 1).reshape(rows, *x.shape[3:]), made)
+    last = jax.tree.map(lambda x: jax.lax.reduce_sum(x, [0]), made)
+    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(rows, *x.shape[2:]), last)

@@ -46,6 +46,8 @@ def step_bytes(config: DecoderConfig, length: int, load: Load, scans: bool) -> d
     table_gradient = 0 if load.has_quantized_weights else 4
     loss = arch.vocab_size / tensor * (logits + (table_gradient + narrow) * width)
     copies = 0 if load.has_quantized_weights else narrow * load.weights
+    if is_gathered and config.layer_options.remat == "none":  # The backward pass reuses them.
+        copies += int(layers * block_weights)
     return {
         "gradients": load.trainable * (4 * (load.microbatches > 1) + narrow),
         "activations": int(narrow * tokens * layers * kept + max(block, loss)),

@@ -42,6 +42,7 @@ def test_a_checkpoint_runs_in_the_dtype_that_it_trained_in(features, dtype, monk
     assert dtype_of("hf.Finetune", "job") == dtype
 
 
+@pytest.mark.extended
 def test_an_update_below_bfloat16s_step_survives_the_engine_and_is_not_exported_so(monkeypatch):
     cpu_has(monkeypatch, "avx512_bf16")
     data = write_lines("a.jsonl", [{"text": TEXT}])

@@ -66,6 +66,7 @@ def test_work_is_done_once_unless_the_data_changes(job, monkeypatch):
     ]
 
 
+@pytest.mark.extended
 def test_each_prompt_is_decoded_once_and_alike_on_both_backends(job):
     pathlib.Path("prompts.txt").write_text("".join(f"prompt {n}\n\n" for n in range(41)))
     found = []

@@ -153,6 +153,7 @@ def test_a_reused_result_says_so_and_recompute_or_an_altered_output_redoes_it(se
     assert not is_reused() and records("job", "eval", 2)
 
 
+@pytest.mark.extended
 def test_each_step_is_scored_with_its_own_architecture(sets):
     knobs = {"eval_files": sets[0], "init_std": 0.5, "eval_interval_steps": 2}
     meshloop.train_and_evaluate(Tiny(num_train_steps=2, **knobs), "job", eval_on_test=True)

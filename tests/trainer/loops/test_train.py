@@ -27,6 +27,7 @@ def test_accumulation_weighs_tokens_not_microbatches():
         np.testing.assert_allclose(split[name], expected, atol=1e-5, err_msg=name)
 
 
+@pytest.mark.extended
 def test_evaluating_and_decoding_while_training_change_nothing():
     knobs = {"dropout": 0.1, "eval_interval_steps": 4, "mesh": {"fsdp": 4}}
     train_and_evaluate(Tiny(**knobs), "plain")

@@ -31,6 +31,7 @@ def test_nothing_attends_across_packed_documents_or_to_the_future(kind):
     np.testing.assert_allclose(forward(TOKENS[:, 8:]), packed[:, 8:], atol=1e-4)
 
 
+@pytest.mark.extended
 def test_scanning_and_rematerializing_change_neither_weights_nor_gradients():
     model, params = random_decoder(config={"dropout": 0.2})
     batch = {
