@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 from meshloop.trainer.core.axes import AXES
-from meshloop.trainer.inference import capacity, engine, runner
+from meshloop.trainer.inference import capacity, runner
 from meshloop.trainer.inference.generator import TextGenerator
 from meshloop.trainer.inference.settings import EngineSettings, Sampling
 from meshloop.trainer.kernels import target
@@ -17,7 +17,7 @@ from meshloop.trainer.serving.worker import Order, Worker
 from support import logits_of, random_decoder
 from text_support import BYTES
 
-from meshloop import Engine
+from meshloop import Decoder, Engine
 
 MESH = jax.sharding.Mesh(np.array(jax.devices()[:1]).reshape([1] * len(AXES)), AXES)
 _STEM = np.random.default_rng(0).integers(0, 256, 130).tolist()
@@ -66,7 +66,9 @@ def assert_greedy(kind, results):
         assert result["tokens"] == logprobs[:, :257].argmax(-1).tolist() and len(logprobs) == NEW
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama", *VARIANTS])
+@pytest.mark.parametrize(
+    "kind", ["gpt2", "llama", *(pytest.param(k, marks=pytest.mark.extended) for k in VARIANTS)]
+)
 def test_greedy_tokens_and_log_probabilities_equal_the_full_forward_pass(kind):
     results = generate(generator_for(kind), logprobs=True, prompt_logprobs=True)
     assert_greedy(kind, results)
@@ -139,9 +141,8 @@ def test_an_accelerators_forms_give_the_same_tokens(monkeypatch):
 
 def test_a_growing_pool_and_fused_layers_change_nothing(monkeypatch):
     monkeypatch.setattr(capacity, "_FIRST_CPU_POOL_BYTES", 1)
-    monkeypatch.setattr(
-        engine, "runner_for", lambda *arguments: runner.ModelRunner(*arguments, False)
-    )
+    monkeypatch.setattr(runner, "ModelRunner", runner.ModelRunner.__wrapped__)
+    monkeypatch.setattr(Decoder, "overrides", lambda self, method: method == "__call__")
     generator = generator_for(decode_slots=1)
     assert_greedy("llama", generate(generator))
     assert generator.schedulers[0].state.pools[0]["attention"]["keys"].num_pages > 1

@@ -121,7 +121,7 @@ def test_a_change_to_the_decoder_reaches_the_loss_and_decoding(kind, knobs):
     expected = optax.softmax_cross_entropy_with_integer_labels(logits, TOKENS[:, 1:])
     batch = {"inputs": TOKENS[:, :-1], "targets": TOKENS[:, 1:], "weights": np.ones((2, 20))}
     found, _ = jax.jit(meshloop.Task(model=model).forward)(params, batch)
-    assert found["loss"][0] == pytest.approx(expected.sum(), rel=1e-5)
+    assert found["loss"][0] == pytest.approx(float(expected.sum()), rel=1e-5)
 
     meshloop.train_and_evaluate(experiment(num_train_steps=0, init_std=0.3, **knobs), "job")
     predictor = meshloop.Predictor(experiment, "job", mesh=ONE, decode_slots=1)
