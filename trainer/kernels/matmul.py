@@ -14,8 +14,8 @@ from .quantized import Int4Matrix, Matrix, ScaledMatrix, is_quantized
 def matmul(
     spec: str, left: jax.Array, right: jax.Array, dtype: str, result: str = "float32"
 ) -> jax.Array:
-    """A two-operand `einsum`. It and its gradients are rounded to `result` before devices add
-    them up. On the CPU, a large operand with little work for each element belongs on the left."""
+    """A two-operand `einsum`. It is rounded to `result` before devices add up their parts. On
+    the CPU, a large operand with little work for each element belongs on the left."""
     return _matmul(spec, dtype, result, (left.dtype, right.dtype), left, right)
 
 
@@ -76,9 +76,9 @@ def _forward(
 def _backward(
     spec: str, dtype: str, result: str, given: Any, operands: Any, gradient: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """JAX's own rule would multiply by the float32 gradient, and round the results instead."""
+    """JAX's own rule would multiply by the float32 gradient."""
     left, right, out = spec.replace("->", ",").split(",")
-    gradient = gradient.astype(dtype)
+    gradient, result = gradient.astype(dtype), tuning.transfer_dtype(dtype)
     return (
         _multiply(f"{out},{right}->{left}", gradient, operands[1], result).astype(given[0]),
         _multiply(f"{left},{out}->{right}", operands[0], gradient, result).astype(given[1]),

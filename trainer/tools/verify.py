@@ -76,6 +76,7 @@ def _shrunk(experiment: Experiment, checkpoint: Checkpoint | None) -> Experiment
     }
     knobs |= {"num_train_steps": STEPS, "save_interval_steps": STEPS // 2, "save_max_to_keep": None}
     knobs |= {"mesh": {"data": -1, "fsdp": 2}, "dcn_mesh": None}
+    knobs |= {"matmul_precision": "default", "frozen_dtype": "auto"}
     knobs |= {"save_best": False, "early_stopping_patience": None}
     return experiment.with_knobs(
         **{name: knobs[name] for name in knobs.keys() & experiment.knobs()}
