@@ -115,6 +115,7 @@ def test_every_layout_gives_the_one_device_loss_curve():
     assert records("sharded", "decoder", 30) == records("one", "decoder", 30) != []
 
 
+@pytest.mark.extended
 def test_killed_and_signalled_runs_end_as_the_unbroken_one():
     run(*LONG, "--job_log_dir=unbroken")
     for number, status, after in [
@@ -150,6 +151,7 @@ def test_a_failed_final_save_fails_the_run_and_loses_nothing():
 
 
 @pytest.mark.parametrize("mesh", ["None", "{'data': -1}"])
+@pytest.mark.extended
 def test_followers_take_every_step_and_a_second_trainer_is_refused(mesh):
     os.mkdir("job")
     common = ("--model=Tiny", "--job_log_dir=job", f"--fdl.mesh={mesh}")
@@ -168,6 +170,7 @@ def test_followers_take_every_step_and_a_second_trainer_is_refused(mesh):
         assert [row["step"] for row in metrics("job", name)] == [2, 4, 5]
 
 
+@pytest.mark.extended
 def test_a_terminal_gets_a_progress_bar():
     reader, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))

@@ -122,6 +122,7 @@ def test_inspect_plans_for_devices_that_are_not_here():
 def test_compiled_memory_falls_with_the_fsdp_axis():
     def compiled(devices):
         knobs = f"--fdl.mesh={{fsdp: {devices}}}", "--fdl.num_layers=32", "--fdl.batch_size=64"
+        knobs += ("--fdl.remat=none",)
         report = run(
             "--mode=inspect", "--model=Synthetic", "--compile", "--fdl.model_dim=1024", *knobs
         )

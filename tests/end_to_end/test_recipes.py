@@ -2,6 +2,7 @@ import pytest
 from support import metrics, records, run
 
 
+@pytest.mark.extended
 def test_quickstart_trains_then_evaluates_and_decodes_with_no_other_flag():
     run("--mode=train", "--model=lm.Quickstart")
     run("--mode=eval", "--model=lm.Quickstart")

@@ -81,6 +81,7 @@ def test_greedy_tokens_and_log_probabilities_equal_the_full_forward_pass(kind):
 
 
 @pytest.mark.parametrize("page_size", [3, 40])
+@pytest.mark.extended
 def test_other_page_sizes_change_nothing(page_size):
     kind = "window and prefix"
     assert_greedy(kind, generate(generator_for(kind, page_size=page_size, decode_slots=1)))

@@ -81,6 +81,7 @@ def test_each_prompt_is_decoded_once_and_alike_on_both_backends(job):
     assert len({tuple(row["tokens"]) for row in found[0]}) > 30
 
 
+@pytest.mark.extended
 def test_refused_requests_do_not_stop_the_others(job):
     rows = [
         {"prompt": ""},

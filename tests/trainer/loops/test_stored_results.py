@@ -172,6 +172,7 @@ def test_early_stopping_starts_over_on_another_set_and_only_then(sets, save_best
     assert meshloop.train_and_evaluate(Tiny(eval_files=sets[0]), "job")["step"] == 5
 
 
+@pytest.mark.extended
 def test_a_sweep_ranks_all_trials_on_todays_data_and_by_their_best_step(sets):
     knobs = {"num_train_steps": 2, "eval_interval_steps": 1, "save_best": True}
     experiment = Tiny(eval_files=sets[0], best_metric="weight", **knobs)
@@ -181,6 +182,7 @@ def test_a_sweep_ranks_all_trials_on_todays_data_and_by_their_best_step(sets):
     assert [(trial["step"], trial["value"]) for trial in trials] == [(1, 2), (1, 2)]
 
 
+@pytest.mark.extended
 def test_a_job_keeps_the_built_in_text_that_it_began_with(monkeypatch):
     first = meshloop.train_and_evaluate(Tiny(num_train_steps=2), "job", eval_on_test=True)
     monkeypatch.setattr(pydoc_data.topics, "topics", {"a": "Another Python's text."})

@@ -10,9 +10,9 @@ import pytest
 from meshloop.configs import lm
 from meshloop.trainer.config.runtime import make_runtime
 from meshloop.trainer.core import trees
+from meshloop.trainer.job.session import Session
 from meshloop.trainer.kernels import tuning
 from meshloop.trainer.tasks.steps import train_step
-from meshloop.trainer.tools.planning import MemoryPlan
 from support import logits_of, random_decoder
 
 TOKENS = np.random.default_rng(0).integers(0, 256, (2, 20))
@@ -64,12 +64,12 @@ def test_scanning_and_rematerializing_change_neither_weights_nor_gradients():
 
 def compiled_step(seq_len, **knobs):
     experiment = lm.Synthetic(seq_len=seq_len, batch_size=jax.device_count(), **knobs)
-    plan = MemoryPlan(experiment, make_runtime(), jax.device_count(), compiles=True)
+    session = Session(experiment, make_runtime(), ())
     tokens = np.zeros((experiment.batch_size, seq_len), np.int32)
     batch = {"inputs": tokens, "targets": tokens, "weights": tokens + np.float32(1)}
-    step = functools.partial(train_step, plan.session.task, plan.backend, 1)
-    update = plan.backend.compile_update(step, plan.state)
-    lowered = update.lower(plan.state, batch | {"row_ids": tokens[:, 0]})
+    step = functools.partial(train_step, session.task, session.backend, 1)
+    update = session.backend.compile_update(step, session.state_layout)
+    lowered = update.lower(session.state_layout, batch | {"row_ids": tokens[:, 0]})
     return lowered.compile()
 
 
@@ -86,11 +86,13 @@ def test_no_product_of_a_bfloat16_step_is_widened_to_float32():
     assert {dtypes[name] for pair in operands for name in pair} == {"bf16"}
 
 
+@pytest.mark.extended
 def test_remat_saves_memory():
     plain, recomputed = (temporary_bytes(512, remat=remat) for remat in ("none", "full"))
     assert recomputed < 0.6 * plain
 
 
+@pytest.mark.extended
 def test_a_large_step_keeps_no_attention_weights_of_long_rows(monkeypatch):
     monkeypatch.setattr(tuning, "_LARGE_ON_A_CPU", 0)
     heads, length = 4, 4096
