@@ -119,6 +119,7 @@ def test_inspect_plans_for_devices_that_are_not_here():
 
 
 @pytest.mark.extended
+@pytest.mark.long
 def test_compiled_memory_falls_with_the_fsdp_axis():
     def compiled(devices):
         knobs = f"--fdl.mesh={{fsdp: {devices}}}", "--fdl.num_layers=32", "--fdl.batch_size=64"

@@ -132,6 +132,7 @@ def test_the_watchdog_shows_where_a_step_hangs():
 
 
 @pytest.mark.extended
+@pytest.mark.long
 def test_one_of_each_fault():
     subprocess.run(
         [sys.executable, ROOT / "scripts/faults.py", "--faults=7", "--workers=1"], check=True

@@ -59,7 +59,7 @@ def test_logits(name):
     assert_close(our_logits(tokens, pretrained=name), their_logits(reference(name), tokens))
 
 
-@pytest.mark.parametrize("name", [GPT2, SMOLLM])
+@pytest.mark.parametrize("name", [GPT2, pytest.param(SMOLLM, marks=pytest.mark.long)])
 def test_greedy_and_beam_tokens(name):
     rows = [{"prompt": prompt, "max_new_tokens": 14 + 2 * n} for n, prompt in enumerate(PROMPTS)]
     rows += [{"prompt": prompt, "max_new_tokens": 10, "num_beams": 3} for prompt in PROMPTS[:4]]
@@ -151,6 +151,7 @@ def test_wikitext_windows_and_bfloat16(wikitext):
         assert row["loss"] == pytest.approx(total / (len(ids) - 1), rel=tolerance)
 
 
+@pytest.mark.long
 def test_lambada_rows(data_dir):
     texts = [row["text"] for row in read_lines(f"{data_dir}/lambada_test.jsonl")[:30]]
     rows = [
@@ -170,6 +171,7 @@ def test_lambada_rows(data_dir):
         )
 
 
+@pytest.mark.long
 def test_int8_raises_perplexity_through_the_cache_by_under_two_percent(wikitext):
     ids = tokenizer_of(SMOLLM)(wikitext[:30_000]).input_ids
     windows = [ids[at : at + 1024] for at in range(0, 4096, 1024)]
@@ -198,6 +200,7 @@ def test_int8_raises_perplexity_through_the_cache_by_under_two_percent(wikitext)
         assert perplexity == pytest.approx(exact, rel=0.02)
 
 
+@pytest.mark.long
 def test_the_engine_keeps_a_lora_tunes_gain_in_bfloat16_and_int8(data_dir):
     rows = read_lines(f"{data_dir}/gsm8k_train.jsonl")
     texts = [{"text": f"{row['question']}\n{row['answer']}"} for row in rows]

@@ -12,6 +12,7 @@ from meshloop.trainer.backends.mesh import make_mesh
 from meshloop.trainer.core.axes import logical_axes
 from meshloop.trainer.kernels import attention, paged_attention, target
 from meshloop.trainer.kernels.gpu import attention as gpu_attention
+from meshloop.trainer.kernels.gpu import grouped_matmul as gpu_experts
 from meshloop.trainer.kernels.grouped_matmul import mix_experts
 from meshloop.trainer.kernels.masks import AttentionMask
 from meshloop.trainer.kernels.page_store import Store
@@ -91,15 +92,32 @@ def test_paged_attention(name, length, window, mesh):
     np.testing.assert_allclose(found[real], expected[real], atol=0.03)
 
 
+def plain_by_tile(x, stack, tiles, tile, is_backward):
+    """With NaN where the kernel writes nothing."""
+    owners = (jnp.arange(len(x))[:, None] // tile >= jnp.cumsum(tiles)).sum(1)
+    own = (stack if is_backward else stack.mT).at[owners].get(mode="fill")
+    return jnp.einsum("ni,nio->no", x, own)
+
+
+def plain_by_expert(gradient, x, steps):
+    owners = (jnp.arange(len(x))[:, None] // 64 >= jnp.cumsum(steps)).sum(1)
+    products = jnp.float32(gradient)[:, :, None] * x[:, None]
+    return jax.ops.segment_sum(products, owners, len(steps)).astype(x.dtype)
+
+
 @pytest.mark.parametrize(
     ("name", "experts", "mesh"),
     [
         ("h100", (0, 2), None),
+        pytest.param("h100", (0, 1, 2, 3), None, marks=SLOW),
         pytest.param("h100", (0, 1, 2, 3), {"expert": 2, "tensor": 2}, marks=SLOW),
         pytest.param("tpu-v5e", (0, 1, 3), None, marks=SLOW),
     ],
 )
-def test_experts(name, experts, mesh):
+def test_experts(name, experts, mesh, monkeypatch):
+    if mesh:  # The GPU's interpreter cannot run on several devices at once.
+        monkeypatch.setattr(gpu_experts, "_by_tile", plain_by_tile)
+        monkeypatch.setattr(gpu_experts, "_by_expert", plain_by_expert)
     width = 64 if name == "h100" else 128
     picked = np.int32(experts)[np.argsort(normal(2, 40, len(experts)))[..., :2]]
     names = {"up": ("experts", "mlp", None), "down": ("experts", None, "mlp")}

@@ -128,6 +128,7 @@ def test_after_any_change_each_mode_equals_a_fresh_folders(capsys):
 
 
 @pytest.mark.extended
+@pytest.mark.long
 def test_the_same_for_every_change(capsys):
     change_one_thing_at_a_time(1, 22, capsys)
 
