@@ -43,6 +43,12 @@ def _backward(*arguments, **settings):
 
 @contextlib.contextmanager
 def interpreted(name, simply=False):
+    """`gpu` is this machine's own, on which the kernels really run."""
+    if name == "gpu":
+        assert target.current().platform == "gpu"
+        with mock.patch.object(target, "say_once", side_effect=AssertionError):
+            yield
+        return
     emulated = types.SimpleNamespace(
         _dot_product_attention_fwd_impl=_forward,
         _dot_product_attention_bwd_impl=_backward,

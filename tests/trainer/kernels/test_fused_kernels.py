@@ -20,6 +20,10 @@ from meshloop.trainer.kernels.page_store import Store
 SLOW = pytest.mark.extended
 
 
+def on_gpu(*cases):
+    return [pytest.param("gpu", *case, None, marks=pytest.mark.gpu) for case in cases]
+
+
 def rounded(*shape, seed=0, std=1.0):
     return (std * normal(*shape, seed=seed)).astype(jnp.bfloat16).astype(np.float32)
 
@@ -39,14 +43,18 @@ def placed(sizes):
         ("h100", 150, {}, None),
         ("h100", 150, {"window": 21}, None),
         ("h100", 32, {}, {"sequence": 2, "tensor": 2}),
+        *on_gpu((33, {"window": 9}), (33, {"causal": False, "segment_ids": None})),
+        *on_gpu((150, {}), (150, {"window": 21}), (1024, {}), (1024, {"segment_ids": None})),
+        *on_gpu((1001, {"window": 300}), (1024, {"window": 300, "segment_ids": None})),
         ("tpu-v5e", 100, {"window": 30}, None),
         pytest.param("tpu-v5e", 384, {}, None, marks=SLOW),
         pytest.param("tpu-v5e", 100, {"causal": False, "segment_ids": None}, None, marks=SLOW),
     ],
 )
 def test_attention(name, length, mask, mesh, monkeypatch):
-    monkeypatch.setattr(gpu_attention, "_LONGEST_WHOLE_ROW", 64)
-    monkeypatch.setattr(gpu_attention, "_QUERY_BLOCK", 64)
+    if length == 150:
+        monkeypatch.setattr(gpu_attention, "_LONGEST_WHOLE_ROW", 64)
+        monkeypatch.setattr(gpu_attention, "_QUERY_BLOCK", 64)
     segments = np.sort(np.random.default_rng(length).integers(0, 4, (2, length)))
     mask = AttentionMask(**{"segment_ids": segments} | mask)
     # The TPU's own interpreter cannot take a kernel under vmap.
@@ -69,6 +77,7 @@ def test_attention(name, length, mask, mesh, monkeypatch):
         ("h100", 20, None, None),
         ("h100", 20, 5, None),
         ("h100", 20, 70, None),
+        *on_gpu((1, None), (1, 40), (20, None), (20, 5), (64, 70)),
         ("tpu-v5e", 1, None, None),
     ],
 )
@@ -109,6 +118,7 @@ def plain_by_expert(gradient, x, steps):
     ("name", "experts", "mesh"),
     [
         ("h100", (0, 2), None),
+        *on_gpu([(0, 2)], [(0, 1, 2, 3)]),
         pytest.param("h100", (0, 1, 2, 3), None, marks=SLOW),
         pytest.param("h100", (0, 1, 2, 3), {"expert": 2, "tensor": 2}, marks=SLOW),
         pytest.param("tpu-v5e", (0, 1, 3), None, marks=SLOW),
