@@ -23,7 +23,7 @@ class Predictor:
 
     def __init__(self, model: Model, job_log_dir: Folder = None, **flags_and_knobs: Any) -> None:
         session, weights = follow.open_weights(
-            *begin_with_knobs(model, job_log_dir, flags_and_knobs)
+            *begin_with_knobs(model, job_log_dir, flags_and_knobs), for_engine=True
         )
         self.generator = decoding.make_generator(session, weights.params)
         self._numbers = itertools.count()

@@ -54,7 +54,9 @@ def serve(
         if follow_checkpoints and finder.named_step is not None:
             raise UserError("--follow_checkpoints cannot follow a single, named step.")
         sessions = follow.Sessions(experiment, launch)
-        session, weights = follow.open_weights(experiment, launch, sessions=sessions)
+        session, weights = follow.open_weights(
+            experiment, launch, sessions=sessions, for_engine=True
+        )
         console.say(f"{session.describe()}\nCompiling ...")
         closing = threading.Event()
 
@@ -130,7 +132,7 @@ def _follow(
                 with finder.held():
                     checkpoint.verify(processes.exchange)
                     session = sessions.of(checkpoint, latest)
-                    weights = session.weights(checkpoint)
+                    weights = session.weights(checkpoint, for_engine=True)
                 decode.decode_settings(session)  # A model that cannot decode is not swapped in.
                 # A pool of the same size needs no new programs.
                 is_same_model = session.task.tokenizer is engines.generator.tokenizer

@@ -46,7 +46,7 @@ def interpreted(name, simply=False):
     """`gpu` is this machine's own, on which the kernels really run."""
     if name == "gpu":
         assert target.current().platform == "gpu"
-        with mock.patch.object(target, "say_once", side_effect=AssertionError):
+        with mock.patch.object(target, "_fall_back", side_effect=AssertionError):
             yield
         return
     emulated = types.SimpleNamespace(
@@ -62,6 +62,6 @@ def interpreted(name, simply=False):
         if is_tpu
         else plgpu.force_gpu_interpret_mode(),
         mock.patch.object(cudnn, "_library", lambda: emulated),
-        mock.patch.object(target, "say_once", side_effect=AssertionError),
+        mock.patch.object(target, "_fall_back", side_effect=AssertionError),
     ):
         yield

@@ -38,7 +38,11 @@ def use_compile_cache(runtime: ConfigDict) -> None:
 
     from ..core import console, hardware
     from ..distributed import processes
+    from ..kernels.cpu import library
 
+    library.use_cache(None)
+    with contextlib.suppress(UserError):  # JAX's cache gives the reason.
+        library.use_cache(cache_folder(runtime, "kernels") if runtime.compile_cache else None)
     if not runtime.compile_cache or jax.config.values["jax_compilation_cache_dir"]:
         return
     try:

@@ -1,6 +1,7 @@
 """What the user sees: short lines, and a progress bar when stderr is a terminal."""
 
 import contextlib
+import functools
 import re
 import sys
 import time
@@ -34,6 +35,11 @@ def muted() -> Iterator[None]:
 def say(text: str) -> None:
     if not _muted:
         tqdm.write(text, file=sys.stderr)
+
+
+@functools.cache
+def say_once(text: str) -> None:
+    say(text)
 
 
 def result(text: str) -> None:

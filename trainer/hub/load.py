@@ -96,10 +96,14 @@ class HubWeights:
         import safetensors
 
         family, stored = self.family, {}
+        # A mapped file stays in memory once read, but only that way can a shard be read alone.
+        backend = "pread" if jax.device_count() == 1 else "mmap"
         with contextlib.ExitStack() as stack:
             for path in folder.weight_files(self.name):
                 try:
-                    file = stack.enter_context(safetensors.safe_open(path, framework="numpy"))
+                    file = stack.enter_context(
+                        safetensors.safe_open(path, "numpy", backend=backend)
+                    )
                 except (OSError, safetensors.SafetensorError) as error:
                     raise UserError(f"Cannot read {path}: {error}") from None
                 for name in file.keys():  # noqa: SIM118

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,14 +12,15 @@ from jax.sharding import Mesh
 from ..core.arithmetic import cdiv
 from ..core.errors import UserError
 from ..core.protocols import TakesImages, Tree
-from ..kernels.quantized import has_quantized, scale_for
+from ..kernels.quantized import scale_for
 from ..layers.stack import map_stores, stores_of
-from ..models.decoder import Decoder, InputEmbeddings, SplitParams
+from ..models.decoder import Decoder, InputEmbeddings
 from .batches import Batcher, Span, padded
 from .capacity import pool_pages
-from .runner import Pool, runner_for
+from .runner import Pool
 from .sampling import Sampled, Slot, is_elaborate, make_slot
 from .settings import EngineSettings, Sampling
+from .weights import for_decoding, or_the_models
 
 _CALIBRATION_HEADROOM = 1.25
 _CALIBRATION_WINDOW = 512
@@ -62,7 +63,7 @@ class Engine:
         self.vocab_size = real_vocab_size or self._arch.vocab_size
         self.image_tokens = model.image_tokens if isinstance(model, TakesImages) else 0
         self.image_shape = model.image_shape if isinstance(model, TakesImages) else None
-        self._runner, self.params = _for_decoding(model, params, mesh, settings, self.context)
+        self._runner, self.params = for_decoding(model, params, mesh, settings, self.context)
         most_generated = self.num_slots * (1 + settings.speculative_tokens)
         self._batcher = Batcher(self.context, self.page_size, most_generated)
         self.prefill_row = self._batcher.chunk
@@ -242,37 +243,6 @@ class Engine:
         return map_stores(lambda store: largest(store.data), state.pools)
 
 
-def weight_form(model: Decoder, params: Tree, settings: EngineSettings) -> str:
-    """What `Decoder.convert` is to make of the weights."""
-    config, is_auto = model.config, settings.weight_dtype == "auto"
-    if is_auto and has_quantized(params):
-        return "auto"
-    is_exact = config.dtype == or_the_models(settings.weight_dtype, model) == "float32"
-    return "merged" if is_exact and config.precision == "default" else settings.weight_dtype
-
-
-def _for_decoding(
-    model: Decoder, params: Tree, mesh: Mesh, settings: EngineSettings, context: int
-) -> tuple[Any, SplitParams]:
-    form = weight_form(model, params, settings)
-    runner = runner_for(model.for_decoding(context, form == "merged"), mesh)
-    if form == "merged" and not model.config.lora_rank and settings.weight_dtype == "auto":
-        return runner, model.split_params(params)
-    convert = runner_for(model, mesh).convert
-    return runner, converted(model, params, lambda own, block: convert(own, form, block))
-
-
-def converted(model: Decoder, params: Tree, convert: Callable[[Tree, Any], Tree]) -> SplitParams:
-    """Block by block, so that equal ones share one compiled program."""
-    outer, blocks = model.split_params(params)
-    own = list(map(convert, blocks, model.config.blocks, strict=True))
-    return SplitParams(convert(outer, None), own)
-
-
 def token_bytes(cache_spec: Tree, dtype: str) -> int:
     """What the cache takes for one token."""
     return max(1, sum(store.token_bytes(dtype) for store in stores_of(cache_spec)))
-
-
-def or_the_models(dtype: str, model: Decoder) -> str:
-    return model.config.dtype if dtype == "auto" else dtype

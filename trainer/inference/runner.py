@@ -11,11 +11,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ..core.axes import logical_axes
 from ..core.protocols import Tree
 from ..kernels import target
-from ..kernels.cpu import compiler
 from ..kernels.page_store import Store
-from ..kernels.paged_attention import Placement
 from ..layers import stack
-from ..models.decoder import Decoder, SplitParams
+from ..models.decoder import Decoder
 from .sampling import Sampled, Slot, sample, score
 
 Pool = Tree
@@ -24,15 +22,10 @@ Pool = Tree
 
 @lru_cache(maxsize=16)
 class ModelRunner:
-    """Compiles a model's methods for one mesh.
-
-    On the CPU, where calls cost nothing beside the work, each kind of block is a program of its
-    own. A deep model then compiles as fast as a shallow one.
-    """
+    """Compiles a model's methods for one mesh."""
 
     def __init__(self, model: Decoder, mesh: Mesh, hardware: target.Target) -> None:
         self._model, self._mesh, self._target = model, mesh, hardware
-        self._by_block = by_block = hardware.is_cpu and not model.overrides("__call__")
         self._waits = mesh.size > 1 and self._target.is_cpu
         self.cache_spec = model.cache_spec()
         parts, whole = mesh.shape["tensor"], NamedSharding(mesh, PartitionSpec())
@@ -40,19 +33,9 @@ class ModelRunner:
         splits = parts > 1 and all(count % parts == 0 for count in heads)
         pools = NamedSharding(mesh, PartitionSpec("tensor")) if splits else whole
         self.pool_sharding = pools
-        options = compiler.fused_sums() if self._target.is_cpu else None
-        self.forward: Any = self._forward_by_block
-        if by_block:
-            self._start = self._compile(model.start_extending, whole)
-            compiled = {
-                block: self._compile(partial(_run_block, block), (whole, pools), 1, options)
-                for block in dict.fromkeys(model.config.blocks)
-            }
-            self._blocks = [compiled[block] for block in model.config.blocks]
-        else:
-            self.forward = self._compile(model.extend, (whole, pools), 1, options)
+        self.forward = self._compile(model.extend, (whole, pools), 1)
         self.embed_images = self._compile(self._embed_images, whole)
-        self.logits = self._compile(self._last_logits, whole, options=options)
+        self.logits = self._compile(self._last_logits, whole)
         self.score = self._by_need(self._score, whole)
         self.sample = self._by_need(self._sample, whole, 0)
         self.insert = self._compile(self._insert, whole, 0)
@@ -60,23 +43,17 @@ class ModelRunner:
         self.grow = jax.jit(self._grow, out_shardings=pools, static_argnums=1)
         self.new_store = jax.jit(Store.empty, out_shardings=pools, static_argnums=(0, 1))
         self.new_slots = jax.jit(self._new_slots, out_shardings=whole, static_argnums=1)
-        self.convert = self._paced(jax.jit(model.convert, static_argnums=(1, 2)))
+        self.convert = self._paced(jax.jit(model.convert, static_argnums=(1, 2, 3)))
 
     def _compile(
-        self,
-        function: Callable[..., Any],
-        outputs: Any,
-        donate: int | None = None,
-        options: Any = None,
+        self, function: Callable[..., Any], outputs: Any, donate: int | None = None
     ) -> Any:
         def traced(*inputs: Any) -> Any:
             with target.use(self._target), logical_axes(self._mesh, split_rows=False):
                 return function(*inputs)
 
         traced.__name__ = getattr(function, "func", function).__name__  # For profiles.
-        return self._paced(
-            jax.jit(traced, out_shardings=outputs, donate_argnums=donate, compiler_options=options)
-        )
+        return self._paced(jax.jit(traced, out_shardings=outputs, donate_argnums=donate))
 
     def _by_need(self, function: Callable[..., Any], *settings: Any) -> dict[bool, Any]:
         """A program without the costly stages and one with them, where a device cannot branch.
@@ -90,31 +67,11 @@ class ModelRunner:
         their turn can take the thread that an earlier one's collective needs, for ever."""
         return (lambda *inputs: jax.block_until_ready(program(*inputs))) if self._waits else program
 
-    def _forward_by_block(
-        self,
-        params: SplitParams,
-        pools: list[Pool],
-        tokens: Any,
-        placement: Placement,
-        embeddings: Any,
-    ) -> tuple[jax.Array, list[Pool]]:
-        x, context = self._start(params.outer, tokens, placement, embeddings)
-        extended = []
-        for run, own, pool in zip(self._blocks, params.blocks, pools, strict=True):
-            x, pool = run(own, pool, x, context)
-            extended.append(pool)
-        return x, extended
-
     def _embed_images(self, params: Tree, images: jax.Array) -> Any:
         return self._model.apply({"params": params}, images, method="embed_images")
 
     def _logits(self, params: Tree, x: jax.Array) -> Any:
-        """Of what `forward` returned."""
-
-        def logits(model: Decoder) -> jax.Array:
-            return model.logits(model.normalize(x) if self._by_block else x).astype(jnp.float32)
-
-        return self._model.apply({"params": params}, method=logits)
+        return jnp.float32(self._model.apply({"params": params}, x, method="logits"))
 
     def _last_logits(self, params: Tree, x: jax.Array, positions: jax.Array) -> jax.Array:
         """Padded to the rows that sampling takes: it compiles slowly, so it has fewer sizes."""
@@ -158,7 +115,3 @@ class ModelRunner:
 
 def runner_for(model: Decoder, mesh: Mesh) -> Any:
     return ModelRunner(model, mesh, target.current())
-
-
-def _run_block(block: Any, params: Tree, pool: Pool, x: jax.Array, context: Any) -> Any:
-    return stack.apply_block(block, params, x, context, pool)[:2]

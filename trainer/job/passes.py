@@ -30,6 +30,7 @@ class Pass(abc.ABC):
     """Names the summaries, as in `eval_test_<dataset>`."""
     output_name: str
     """Names the per-example output, as in `eval_out/<dataset>/eval_out_<step>_shard_0.jsonl`."""
+    uses_engine = False
 
     def __init__(self, session: Session, launch: Launch, dataset: Any, content: Any) -> None:
         """`content` changes whenever the data does."""

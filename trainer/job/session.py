@@ -25,6 +25,8 @@ from ..core import axes, console, trees
 from ..core.arithmetic import cdiv
 from ..core.errors import UserError
 from ..core.protocols import Batch, ChecksMesh, Dataset, HasExampleBatch, Tree
+from ..inference.settings import EngineSettings, values_of
+from ..inference.weights import packer
 from ..kernels.quantized import is_quantized
 from ..models import lora
 from ..tasks.learner import Learner
@@ -135,8 +137,8 @@ class Session:
         layout = functools.reduce(operator.getitem, name.split("."), self.layout)
         return quantize_into(layout, array, self.frozen_forms[name])
 
-    def complete(self, given: dict[str, Any]) -> Tree:
-        """All the weights: those `given` by name, and fresh ones for the rest."""
+    def complete(self, given: dict[str, Any], pack: Any = None) -> Tree:
+        """All the weights: those `given` by name, and fresh ones, through `pack`, for the rest."""
         missing = {n: x for n, x in trees.flatten(self.float_layout).items() if n not in given}
 
         def draw(_: None, seed: Any) -> dict[str, Any]:
@@ -144,6 +146,7 @@ class Session:
             return {name: fresh[name] for name in missing}
 
         drawn = self.backend.create(draw, missing, None, self.experiment.seed) if missing else {}
+        drawn = {name: pack(name, x) for name, x in drawn.items()} if pack else drawn
         return trees.fill(
             self.float_layout, {n: self.hold(n, x) for n, x in (given | drawn).items()}
         )
@@ -166,17 +169,24 @@ class Session:
         count = plan.microbatches
         return feed(dataset, self.backend, count, start, self.runtime.prefetch_batches), count
 
-    def weights(self, checkpoint: Checkpoint | None, dtype: str | None = None) -> Weights:
-        """For use, not for training: a checkpoint's weights, or else the pretrained ones."""
+    def weights(
+        self, checkpoint: Checkpoint | None, dtype: str | None = None, for_engine: bool = False
+    ) -> Weights:
+        """For use, not for training: a checkpoint's weights, or else the pretrained ones. Those
+        `for_engine` may come packed, and are then of no other use."""
+        pack = self._packer() if for_engine else None
         wanted, key = trees.flatten(self.layout), np.array([0, self.experiment.seed], np.uint32)
         self.backend.require_room(trees.with_float_dtype(wanted, dtype))
         if checkpoint is None:
             assert self.task.pretrained
             floats = trees.with_float_dtype(trees.flatten(self.float_layout), dtype)
-            loaded = self.task.pretrained.load(floats, self.hold)
+            if pack and self.task.pretrained.is_bfloat16():
+                narrow = floats.keys() & self.task.model.matrix_names()
+                floats |= trees.with_float_dtype({n: floats[n] for n in narrow}, "bfloat16")
+            loaded = self.task.pretrained.load(floats, pack or self.hold)
             if drawn := [n for n in floats if n not in loaded and not lora.is_adapter(n)]:
                 console.say(f"The pretrained model lacks {trees.some(drawn)}, so these are random.")
-            return Weights(*self.identify(None), self.complete(loaded), key)
+            return Weights(*self.identify(None), self.complete(loaded, pack), key)
         require_same_weights(checkpoint, wanted)
         names = {name: stored_name(checkpoint, name, self.experiment.use_ema) for name in wanted}
         rest = {"rng": key, "model_state": jax.eval_shape(self._init_model_state, np.uint32(0))}
@@ -185,7 +195,10 @@ class Session:
         )
         by_stored_name = {names[name]: array for name, array in wanted.items()}
         restored = checkpoint.restore(by_stored_name | trees.flatten(abstract), dtype)
-        params = trees.fill(self.layout, {name: restored[stored] for name, stored in names.items()})
+        hold = pack or (lambda name, array: array)
+        params = trees.fill(
+            self.layout, {n: hold(n, restored.pop(old)) for n, old in names.items()}
+        )
         rest = trees.fill(rest, restored)
         return Weights(
             *self.identify(checkpoint), params, np.asarray(rest["rng"]), rest["model_state"]
@@ -223,6 +236,10 @@ class Session:
             "\n\n".join([f"# {self.experiment.qualified_name()}\n" + "\n".join(knobs), *configs])
             + "\n"
         )
+
+    def _packer(self) -> Any:
+        settings = EngineSettings(**values_of(EngineSettings, self.experiment))
+        return packer(self.task.model, self.layout, settings, self.backend.first_replica().size)
 
     @functools.cached_property
     def _boxed_shapes(self) -> Tree:

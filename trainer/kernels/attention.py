@@ -7,20 +7,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
 from ..core import axes
 from ..core.arithmetic import cdiv
 from ..core.axes import constrain
-from . import target
+from . import target, tuning
+from .cpu import attention as cpu
 from .gpu import attention as gpu
 from .masks import AttentionMask
 from .matmul import matmul
 from .tpu import attention as tpu
 
-KEPT = "attention"
-"""Names the arrays that the backward pass should not have to compute again."""
 _BY_HEADS = "batch", None, "whole_length_heads", None
 _QUERY_BLOCK = 128
 _MOST_BLOCKS = 8
@@ -37,7 +35,8 @@ def attention(
 ) -> jax.Array:
     """All are [batch, time, heads, size]. `key` and `value` may have fewer heads, each shared by a
     group of query heads."""
-    form = target.fused_form("attention", {"gpu": gpu, "tpu": tpu}, query, value, mask, dtype)
+    forms = {"cpu": cpu, "gpu": gpu, "tpu": tpu}
+    form = target.fused_form("attention", forms, query, value, mask, dtype)
     if form:
         return _on_each_device(form, query, key, value, mask, scale, dtype)
     # A sequence axis splits the heads here, so that each device sees whole rows.
@@ -59,7 +58,8 @@ def _on_each_device(
     spec = axes.spec_of(query.shape, *_BY_HEADS)
     parts = axes.shards_of(spec, 2)
     repeats = parts // math.gcd(parts, key.shape[2])
-    key, value = (jnp.repeat(x.astype(dtype), repeats, axis=2) for x in (key, value))
+    query, key, value = (tuning.for_transfer(x, dtype) for x in (query, key, value))
+    key, value = (jnp.repeat(x, repeats, axis=2) for x in (key, value))
 
     length, segments = query.shape[1], mask.segment_ids
     spare = [(0, 0), (0, -length % form.MULTIPLE)]
@@ -69,10 +69,10 @@ def _on_each_device(
 
     def run(*arrays: Any) -> jax.Array:
         qkv = (jnp.pad(x, [*spare, (0, 0), (0, 0)]) for x in arrays[:3])
-        return form.attention(*qkv, mask._replace(segment_ids=arrays[3]), scale)[:, :length]
+        return form.attention(*qkv, mask._replace(segment_ids=arrays[3]), scale, dtype)[:, :length]
 
     inputs = spec, spec, spec, PartitionSpec(*tuple(spec)[:1])
-    return axes.per_device(run, inputs, spec)(query.astype(dtype), key, value, segments)
+    return axes.per_device(run, inputs, spec)(query, key, value, segments)
 
 
 def reference(
@@ -90,15 +90,14 @@ def reference(
     query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
     block = cdiv(length, _MOST_BLOCKS * _QUERY_BLOCK) * _QUERY_BLOCK
     is_short = length <= _LONGEST_ROW_WITH_KEPT_WEIGHTS
-    name, outputs = KEPT if is_short else "recomputed", []
+    outputs = []
     for start in range(0, length, block):
         stop = min(start + block, length)
         seen = slice(max(0, start - window + 1) if window else 0, stop if mask.causal else length)
-        mix = functools.partial(_mix, key[:, :, seen], value[:, :, seen], seen, mask, dtype, name)
+        mix = functools.partial(_mix, key[:, :, seen], value[:, :, seen], seen, mask, dtype)
         inputs = query[:, :, start:stop], jnp.arange(start, stop)
         outputs.append(mix(*inputs) if is_short else _in_pieces(mix, *inputs))
-    mixed = jnp.concatenate(outputs, axis=2).swapaxes(1, 2).reshape(batch, length, heads, -1)
-    return checkpoint_name(mixed, KEPT)
+    return jnp.concatenate(outputs, axis=2).swapaxes(1, 2).reshape(batch, length, heads, -1)
 
 
 def _mix(
@@ -107,12 +106,10 @@ def _mix(
     seen: slice,
     mask: AttentionMask,
     dtype: str,
-    name: str,
     query: jax.Array,
     positions: jax.Array,
 ) -> jax.Array:
-    """`query` and the result are [batch, kv_heads, positions, group, head_dim]. `name` is what a
-    policy of `remat` calls the weights."""
+    """`query` and the result are [batch, kv_heads, positions, group, head_dim]."""
     batch, kv_heads, _, group, head_dim = query.shape
     segment_ids, window, causal, prefix, bias = mask
     distance = positions[:, None] - jnp.arange(seen.start, seen.stop)
@@ -135,7 +132,7 @@ def _mix(
         added = mask.bias_at(distance).reshape(kv_heads, group, *distance.shape).swapaxes(1, 2)
         added = added.reshape(kv_heads, -1, distance.shape[1])
         scores += jnp.pad(added, ((0, 0), (0, 0), (scores.shape[-1] - added.shape[-1], 0)))
-    weights = _softmax(name, jnp.where(visible, scores, -1e30))
+    weights = _softmax(jnp.where(visible, scores, -1e30))
     return matmul("bhqk,bhkd->bhqd", weights, values, dtype).reshape(*query.shape[:-1], -1)
 
 
@@ -151,13 +148,13 @@ def _in_pieces(mix: Callable[..., jax.Array], query: jax.Array, positions: jax.A
     return jnp.moveaxis(mixed, 0, 2).reshape(*query.shape[:-1], -1)[:, :, :count]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _softmax(name: str, scores: jax.Array) -> jax.Array:
+@jax.custom_vjp
+def _softmax(scores: jax.Array) -> jax.Array:
     """Keeps only its result for the backward pass; JAX's own keeps its parts as well."""
     return jax.nn.softmax(scores)
 
 
 _softmax.defvjp(
-    lambda name, scores: (checkpoint_name(jax.nn.softmax(scores), name),) * 2,
-    lambda name, p, gradient: (p * (gradient - (p * gradient).sum(-1, keepdims=True)),),
+    lambda scores: (jax.nn.softmax(scores),) * 2,
+    lambda p, gradient: (p * (gradient - (p * gradient).sum(-1, keepdims=True)),),
 )

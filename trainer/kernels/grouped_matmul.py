@@ -1,7 +1,7 @@
 """Sends each token to the experts that it chose. None is dropped, and no other is computed.
 
 The (token, expert) pairs are sorted by expert and cut into tiles. The reference loops over as many
-tiles as there are; an accelerator takes them all in one kernel for each product. XLA's own ragged
+tiles as there are; a fused form takes them all in one kernel for each product. XLA's own ragged
 product would, off the TPU, run every expert on every token.
 """
 
@@ -17,6 +17,7 @@ from ..core import axes
 from ..core.arithmetic import cdiv
 from ..core.protocols import Tree
 from . import target, tuning
+from .cpu import grouped_matmul as cpu
 from .gpu import grouped_matmul as gpu
 from .matmul import linear
 from .quantized import ScaledMatrix, dequantized, is_quantized
@@ -42,7 +43,7 @@ def mix_experts(
     count, narrow = len(jax.tree.leaves(weights)[0]), tuning.transfer_dtype(dtype)
     splits = {name: axes.spec_of(w.shape, *names[name]) for name, w in weights.items()}
     sizes = [w.shape[n] // axes.shards_of(splits[k], n) for k, w in weights.items() for n in (1, 2)]
-    form = target.fused_form("experts", {"gpu": gpu, "tpu": tpu}, sizes, dtype)
+    form = target.fused_form("experts", {"cpu": cpu, "gpu": gpu, "tpu": tpu}, sizes, dtype)
 
     def usable(name: str, stack: Any) -> Any:
         if isinstance(stack, ScaledMatrix) and not form:
@@ -69,7 +70,9 @@ def mix_experts(
         x, choices, gates = (array.reshape(-1, array.shape[-1]) for array in arrays)
         own = jnp.where((choices >= ids[0]) & (choices <= ids[-1]), choices - ids[0], len(ids))
         if form:
-            y = _mix_at_once(form, expert, form.tile_size(own.size / count), weights, x, own, gates)
+            y = _mix_at_once(
+                form, expert, dtype, form.tile_size(own.size / count), weights, x, own, gates
+            )
         else:
             tile = _tile_size(own.size / count)
             y = _mix(with_one_expert, tile, weights, x.astype(jnp.float32), own, gates)
@@ -84,10 +87,17 @@ def mix_experts(
 
 
 def _mix_at_once(
-    form: Any, expert: Expert, tile: int, weights: Tree, x: Any, choices: Any, gates: Any
+    form: Any,
+    expert: Expert,
+    dtype: str,
+    tile: int,
+    weights: Tree,
+    x: Any,
+    choices: Any,
+    gates: Any,
 ) -> jax.Array:
     """Each pair gets a slot in a buffer with room for all of them, wherever they go."""
-    count, pairs = len(next(iter(weights.values()))), choices.ravel()
+    count, pairs = len(jax.tree.leaves(weights)[0]), choices.ravel()
     slots = (cdiv(pairs.size, tile) + count) * tile
     loads = (pairs[:, None] == jnp.arange(count)).sum(0, dtype=jnp.int32)
     tiles = cdiv(loads, tile)
@@ -99,7 +109,9 @@ def _mix_at_once(
     by_token = pair_of_slot // choices.shape[1], slot_of_pair.reshape(choices.shape)
 
     def through(name: str, rows: jax.Array) -> jax.Array:
-        return form.grouped_matmul(rows.astype(weights[name].dtype), weights[name], tiles, tile)
+        return form.grouped_matmul(
+            tuning.for_transfer(rows, dtype), weights[name], tiles, tile, dtype
+        )
 
     gates = _gather(gates.reshape(-1, 1), pair_of_slot, slot_of_pair[:, None])
     return _gather(expert(through, _gather(x, *by_token), gates), *by_token[::-1])

@@ -5,33 +5,47 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
+from ..core import axes
 from . import target, tuning
 from .cpu import matmul as cpu
+from .cpu.packed import PackedMatrix
 from .quantized import Int4Matrix, Matrix, ScaledMatrix, is_quantized
 
 
 def matmul(
     spec: str, left: jax.Array, right: jax.Array, dtype: str, result: str = "float32"
 ) -> jax.Array:
-    """A two-operand `einsum`. It is rounded to `result` before devices add up their parts. On
-    the CPU, a large operand with little work for each element belongs on the left."""
+    """A two-operand `einsum`. It is rounded to `result` before devices add up their parts."""
     return _matmul(spec, dtype, result, (left.dtype, right.dtype), left, right)
 
 
-def linear(x: jax.Array, matrix: Matrix, dtype: str, result: str = "float32") -> jax.Array:
+def add_product(onto: jax.Array, spec: str, left: Any, right: Any, dtype: str) -> jax.Array:
+    """`onto + matmul(...)`, with no gradient."""
+    if cpu.takes(left, right) and cpu.is_product(spec):
+        return cpu.einsum(spec, left, right, dtype, onto)
+    return onto + matmul(spec, left, right, dtype)
+
+
+def linear(x: jax.Array, matrix: Any, dtype: str, result: str = "float32") -> jax.Array:
     """Maps the last axis of `x` through a matrix stored [out, in]."""
+    split, open_axes = axes.spec_of(x.shape, "batch"), set(axes.open_axes())
+    if (
+        target.current().instruction_set
+        and open_axes
+        and open_axes == set(jax.tree.leaves(tuple(split)))
+    ):
+        own = functools.partial(linear, dtype=dtype, result=result)
+        return axes.per_device(own, (split, PartitionSpec()), split)(x, matrix)
     rows = _as_rows(x)
-    is_few = target.current().is_cpu and len(rows) <= cpu.FEW_ROWS
-    if isinstance(matrix, ScaledMatrix | Int4Matrix):
+    if isinstance(matrix, PackedMatrix):
+        y = cpu.through(rows, matrix, dtype)
+    elif isinstance(matrix, ScaledMatrix | Int4Matrix):
         y = _quantized_linear(dtype, result, rows.dtype, rows, matrix)
-    elif is_few and cpu.reads_in_place(rows, matrix):
-        y = cpu.in_place(rows.astype(dtype).astype(jnp.float32), matrix, jnp.float32)
-    elif is_few:
-        y = matmul("oi,ni->no", matrix, rows, dtype)
     else:
         y = matmul(_for(rows, "ni,oi->no"), rows, matrix, dtype, result)
-    return y.reshape(*x.shape[:-1], -1)
+    return y.reshape(*x.shape[:-1], matrix.shape[-2])
 
 
 def project(x: jax.Array, matrix: Matrix, dtype: str, precision: str = "default") -> jax.Array:
@@ -45,7 +59,7 @@ def project(x: jax.Array, matrix: Matrix, dtype: str, precision: str = "default"
 
 def _as_rows(x: jax.Array) -> jax.Array:
     """The CPU's forms take a matrix. Joining axes would undo a split along the sequence."""
-    return x.reshape(-1, x.shape[-1]) if target.current().is_cpu else x
+    return x.reshape(-1, x.shape[-1]) if cpu.takes(x) else x
 
 
 def _for(rows: jax.Array, spec: str) -> str:
@@ -53,12 +67,13 @@ def _for(rows: jax.Array, spec: str) -> str:
     return spec.replace("n", "nabcde"[: rows.ndim - 1])
 
 
-def _multiply(spec: str, left: jax.Array, right: jax.Array, result: str) -> jax.Array:
-    if target.current().is_cpu:
-        return cpu.einsum(spec, left, right).astype(result)
+def _multiply(spec: str, left: jax.Array, right: jax.Array, dtype: str, result: str) -> jax.Array:
+    if cpu.takes(left, right) and cpu.is_product(spec):
+        return cpu.einsum(spec, left, right, dtype).astype(result)
     # Accelerators would otherwise round float32 operands to fewer bits.
-    precision = "highest" if left.dtype == jnp.float32 else None
-    return jnp.einsum(spec, left, right, precision=precision, preferred_element_type=result)
+    precision = "highest" if dtype == "float32" else None
+    operands = left.astype(dtype), right.astype(dtype)
+    return jnp.einsum(spec, *operands, precision=precision, preferred_element_type=result)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2, 3))
@@ -69,8 +84,8 @@ def _matmul(spec: str, dtype: str, result: str, given: Any, *operands: jax.Array
 def _forward(
     spec: str, dtype: str, result: str, given: Any, left: jax.Array, right: jax.Array
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    operands = left.astype(dtype), right.astype(dtype)
-    return _multiply(spec, *operands, result), operands
+    operands = tuning.for_transfer(left, dtype), tuning.for_transfer(right, dtype)
+    return _multiply(spec, *operands, dtype, result), operands
 
 
 def _backward(
@@ -78,10 +93,10 @@ def _backward(
 ) -> tuple[jax.Array, jax.Array]:
     """JAX's own rule would multiply by the float32 gradient."""
     left, right, out = spec.replace("->", ",").split(",")
-    gradient, result = gradient.astype(dtype), tuning.transfer_dtype(dtype)
+    gradient, result = tuning.for_transfer(gradient, dtype), tuning.transfer_dtype(dtype)
     return (
-        _multiply(f"{out},{right}->{left}", gradient, operands[1], result).astype(given[0]),
-        _multiply(f"{left},{out}->{right}", operands[0], gradient, result).astype(given[1]),
+        _multiply(f"{out},{right}->{left}", gradient, operands[1], dtype, result).astype(given[0]),
+        _multiply(f"{left},{out}->{right}", operands[0], gradient, dtype, result).astype(given[1]),
     )
 
 
@@ -93,9 +108,7 @@ _matmul.defvjp(_forward, _backward)
 def _quantized_linear(dtype: str, result: str, given: Any, rows: Any, matrix: Any) -> jax.Array:
     if isinstance(matrix, Int4Matrix):
         return linear(rows, matrix.astype(dtype), dtype, result)
-    if target.current().is_cpu and cpu.multiplies_int8(rows, matrix):
-        return cpu.int8_linear(rows, matrix)
-    sums = matmul(_for(rows, "ni,oi->no"), rows, matrix.values.astype(dtype), dtype, result)
+    sums = _multiply(_for(rows, "ni,oi->no"), rows, matrix.values, dtype, result)
     return (sums * matrix.scale).astype(result)
 
 

@@ -10,6 +10,8 @@ import jax
 
 from ..core import console, hardware
 from ..core.errors import UserError
+from .cpu import convention
+from .cpu.tiles import INSTRUCTION_SETS, InstructionSet
 
 # JAX keys its caches by this, so a function traced for one target is never reused for another.
 _chosen = jax.make_user_context(None)
@@ -31,11 +33,14 @@ class Target:
     generation: float = 0
     """An NVIDIA GPU's compute capability, or a TPU's version. With 0, kernels are portable."""
     has_cudnn: bool = True
+    instruction_set: InstructionSet | None = None
+    """That of a CPU for which we have kernels."""
 
     @classmethod
     def of(cls, device: Any) -> Self:
         if device.platform == "cpu":
-            return cls("cpu", bool(hardware.cpu_features() & {"avx512_bf16", "amx_bf16"}))
+            has_bfloat16 = bool(hardware.cpu_features() & {"avx512_bf16", "amx_bf16"})
+            return cls("cpu", has_bfloat16, instruction_set=_instruction_set())
         is_tpu, kind = device.platform == "tpu", device.device_kind
         found = re.search(r"\d+" if is_tpu else r"^\d+\.\d+$", _version_of(device))
         generation = float(found[0]) if found else 0
@@ -48,6 +53,10 @@ class Target:
     def multiplies(self, precision: str) -> bool:
         return self.generation >= _FIRST_GENERATION_WITH.get(self.platform, {}).get(precision, 0)
 
+    def portable(self) -> Self:
+        """The same hardware, with every kernel's reference."""
+        return dataclasses.replace(self, generation=0, instruction_set=None)
+
     @property
     def is_cpu(self) -> bool:
         return self.platform == "cpu"
@@ -56,6 +65,15 @@ class Target:
     def branches_on_the_host(self) -> bool:
         """Whether each condition or loop that depends on data makes the device wait."""
         return self.platform == "gpu"
+
+
+@functools.cache
+def _instruction_set() -> InstructionSet | None:
+    found = next((x for x in INSTRUCTION_SETS if x.features <= hardware.cpu_features()), None)
+    if found and convention.has_changed():
+        _fall_back("the CPU", "this JAX calls foreign functions in another way")
+        return None
+    return found
 
 
 def _version_of(device: Any) -> str:
@@ -96,13 +114,14 @@ def checked_precision(precision: str) -> str:
 def fused_form(operation: str, forms: dict[str, Any], *arguments: Any) -> Any:
     """The target's module among `forms`, unless its `obstacle(*arguments)` gives a reason."""
     target = current()
-    form = forms.get(target.platform) if target.generation else None
+    form = forms.get(target.platform) if target.generation or target.instruction_set else None
     if form and (obstacle := form.obstacle(*arguments)):
-        say_once(f"No fused kernel for {operation}, since {obstacle}. Using the slower reference.")
+        _fall_back(operation, obstacle)
         return None
     return form
 
 
-@functools.cache
-def say_once(text: str) -> None:
-    console.say(text)
+def _fall_back(operation: str, reason: str) -> None:
+    console.say_once(
+        f"No fused kernel for {operation}, since {reason}. Using the slower reference."
+    )

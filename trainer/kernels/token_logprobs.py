@@ -17,7 +17,9 @@ from jax.sharding import PartitionSpec
 from ..core import axes
 from ..core.arithmetic import cdiv
 from . import target, tuning
-from .matmul import linear, matmul
+from .cpu import matmul as cpu_matmul
+from .cpu import rows as cpu
+from .matmul import add_product, linear, matmul
 from .quantized import Matrix, dequantized
 
 _LOGITS_IN_A_CPU_CHUNK = 2**23
@@ -136,7 +138,7 @@ def _sweep(
 ) -> tuple[TokenScores, tuple[Any, Any]]:
     """Also computes the `wanted` gradients, of `hidden` and `table`, while the logits are there.
     Where `scored` is given, it tells how far each row must be read, since a weight may be zero."""
-    narrow, result = table.astype(dtype), tuning.transfer_dtype(dtype)
+    narrow, result = tuning.for_transfer(table, dtype), tuning.transfer_dtype(dtype)
 
     def add_chunk(start: Any, size: int, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         losses, correct, d_hidden, d_table = carry
@@ -149,18 +151,15 @@ def _sweep(
             part = part.reshape(len(whole), size, *whole.shape[2:])
             return jax.lax.dynamic_update_slice_in_dim(whole, part, start, axis=1)
 
-        logits = linear(x, narrow, dtype)
-        best, norm = _largest_and_total(logits)
-        chosen = jnp.take_along_axis(logits, token[:, None], axis=1)[:, 0]
-        exponentials = jnp.exp(logits - best[:, None])
-        losses = put(losses, jnp.where(weight != 0, jnp.log(norm) + best - chosen, 0))
-        correct = put(correct, (chosen == best) & (weight != 0))
-        is_target = jnp.arange(len(table)) == token[:, None]
-        d_logits = exponentials * (weight / norm)[:, None] - is_target * weight[:, None]
+        loss, is_best, d_logits = cross_entropy(
+            linear(x, narrow, dtype), token, weight if any(wanted) else None
+        )
+        losses = put(losses, jnp.where(weight != 0, loss, 0))
+        correct = put(correct, is_best & (weight != 0))
         if wanted[0]:
             d_hidden = put(d_hidden, matmul("nv,vd->nd", d_logits, narrow, dtype, result))
         if wanted[1]:
-            d_table += matmul("nv,nd->vd", d_logits, x, dtype)
+            d_table = add_product(d_table, "nv,nd->vd", d_logits, x, dtype)
         return losses, correct, d_hidden, d_table
 
     carry = (
@@ -187,6 +186,20 @@ def _sweep(
         carry = add_chunks(whole * chunk, small, cdiv(needed - whole * chunk, small), carry)
     losses, correct, d_hidden, d_table = carry
     return TokenScores((losses * weights).sum(), losses, correct), (d_hidden, d_table)
+
+
+def cross_entropy(logits: jax.Array, targets: jax.Array, weights: Any) -> tuple[Any, ...]:
+    """For each row of `logits`: its loss, whether its target is the likeliest and, with `weights`,
+    the gradient of the weighted loss."""
+    if cpu_matmul.takes(logits):
+        return cpu.cross_entropy(logits, targets, weights)
+    best, norm = _largest_and_total(logits)
+    chosen, gradient = jnp.take_along_axis(logits, targets[:, None], axis=1)[:, 0], None
+    if weights is not None:
+        is_target = jnp.arange(logits.shape[1]) == targets[:, None]
+        gradient = jnp.exp(logits - best[:, None]) * (weights / norm)[:, None]
+        gradient -= is_target * weights[:, None]
+    return jnp.log(norm) + best - chosen, chosen == best, gradient
 
 
 def _largest_and_total(logits: jax.Array) -> Any:

@@ -1,6 +1,5 @@
 """Choices that change a model's speed and memory on the current target, but not what it means."""
 
-import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,11 +8,11 @@ import jax
 
 from ..core import axes
 from . import target
+from .cpu.packed import PackedMatrix
 from .gpu import compiler
-from .quantized import has_quantized
+from .quantized import Int4Matrix, Matrix, has_quantized, is_quantized, narrowed
 
 _MOST_UNROLLED_LAYERS = 16
-_LARGE_ON_A_CPU = 2**22  # Tokens x width x layers, of which a step keeps some 160 bytes each.
 
 
 def transfer_dtype(dtype: str) -> str:
@@ -39,15 +38,29 @@ def no_sooner(weights: Any, x: jax.Array) -> tuple[Any, jax.Array]:
     return jax.lax.optimization_barrier((weights, x)) if has_quantized(weights) else (weights, x)
 
 
+def packs_weights(devices: int) -> bool:
+    """For decoding, with each copy of the weights on so many devices."""
+    return devices == 1 and target.current().instruction_set is not None
+
+
+def packed(matrix: Matrix, dtype: str, compute_dtype: str) -> Any:
+    """Narrowed to `dtype`, and packed if the kernels take it so. They widen bfloat16 as they read
+    it, so a matrix that comes in that dtype stays in it."""
+    is_narrow = is_quantized(matrix) or (dtype == "float32" and matrix.dtype == "bfloat16")  # type: ignore[union-attr]
+    matrix = matrix if is_narrow else narrowed(matrix, dtype)  # type: ignore[arg-type]
+    cpu = target.current().instruction_set
+    if (
+        not cpu
+        or isinstance(matrix, Int4Matrix)
+        or (dtype, compute_dtype) == ("float32", "bfloat16")
+    ):
+        return matrix
+    return PackedMatrix.of(matrix, cpu)
+
+
 def scans_layers(count: int) -> bool:
     """On the CPU a scan copies each layer's weights, and compiles no sooner."""
     return count > _MOST_UNROLLED_LAYERS and not target.current().is_cpu
-
-
-def recomputes_elementwise(activations: int) -> bool:
-    """On the CPU, elementwise work is as quickly done again as fetched. That saves a third of
-    the memory but compiles slower, so small steps do without."""
-    return target.current().is_cpu and activations > _LARGE_ON_A_CPU
 
 
 def microbatch_tokens(width: int, tokens_for_an_expert_tile: int) -> int | None:
@@ -72,4 +85,4 @@ def compiler_options(devices: int) -> dict[str, Any] | None:
 
 def portable_kernels() -> AbstractContextManager[Any]:
     """For tracing a model only to learn its weights."""
-    return target.use(dataclasses.replace(target.current(), generation=0))
+    return target.use(target.current().portable())

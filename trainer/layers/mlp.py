@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 
 from ..core.axes import constrain
-from .activations import Activation, activate
+from ..kernels.activations import Activation, activate
 from .linear import Linear, shared_input
 
 

@@ -4,9 +4,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from ..kernels.activations import Activation, activate
 from ..kernels.grouped_matmul import Projection, mix_experts
 from ..kernels.matmul import linear
-from .activations import Activation, activate
 from .context import current_context
 from .linear import matrix, weight
 

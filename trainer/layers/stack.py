@@ -16,7 +16,6 @@ from ..core import axes, trees
 from ..core.errors import UserError
 from ..core.protocols import Tree
 from ..kernels import tuning
-from ..kernels.attention import KEPT
 from ..kernels.masks import FUSED
 from ..kernels.page_store import Store
 from ..kernels.paged_attention import Placement
@@ -30,9 +29,6 @@ ROW_METRICS = "row_metrics"
 """The collection in which a layer may sow a value for each row. The model reports its mean."""
 _policies = jax.checkpoint_policies
 _REMAT_POLICIES = {
-    "elementwise": _policies.save_from_both_policies(
-        _policies.dots_with_no_batch_dims_saveable, _policies.save_only_these_names(KEPT)
-    ),
     "dots": _policies.save_only_these_names(PRODUCT, FUSED),
     "full": _policies.nothing_saveable,
 }

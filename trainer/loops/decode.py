@@ -33,7 +33,7 @@ _CALIBRATION_TOKENS = 2048
 class Decoding(Pass):
     """Each input gets one row, in input order. Rows collect in a draft that a rerun continues."""
 
-    kind, output_name = "decode", "decoder_out"
+    kind, output_name, uses_engine = "decode", "decoder_out", True
 
     def __init__(self, session: Session, launch: Launch, prompts: PromptSet) -> None:
         content = prompts.prepare(session.runtime, ROW_SETTINGS)

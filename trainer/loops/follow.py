@@ -43,13 +43,14 @@ def open_weights(
     launch: Launch,
     dtype: str | None = None,
     sessions: Sessions | None = None,
+    for_engine: bool = False,
 ) -> tuple[Session, Weights]:
     """The named step; otherwise the best, if the job kept one, or the newest."""
     finder = CheckpointFinder(launch)
     with finder.held():
         checkpoint, latest = _choose(experiment, launch, finder, prefer_best=True)
         session = (sessions or Sessions(experiment, launch)).of(checkpoint, latest)
-        return session, session.weights(checkpoint, dtype)
+        return session, session.weights(checkpoint, dtype, for_engine)
 
 
 def run_passes(
@@ -85,7 +86,7 @@ def run_passes(
             if not all(stored):
                 if checkpoint and checkpoint is not chosen:
                     checkpoint.verify(processes.exchange)
-                weights = session.weights(checkpoint)
+                weights = session.weights(checkpoint, for_engine=all(p.uses_engine for p in passes))
                 writer.job.create()
             hold.close()
             rows[step] = {}

@@ -16,7 +16,7 @@ from ..kernels import tuning
 from ..kernels.embedding import look_up
 from ..kernels.matmul import linear
 from ..kernels.paged_attention import Placement
-from ..kernels.quantized import dequantized, has_quantized, narrowed
+from ..kernels.quantized import dequantized, has_quantized, is_quantized, narrowed
 from ..kernels.token_logprobs import TokenScores, fused_token_scores, token_scores
 from ..layers import Attention, Context, MoE, dropout, stack, weight
 from ..layers.cache import CACHE
@@ -174,9 +174,6 @@ class Decoder(nn.Module):
         x = tuning.for_transfer(x, config.dtype)
 
         options = config.layer_options
-        is_plain = options.remat == "none" and not (options.dropout or call.placement)
-        if is_plain and tuning.recomputes_elementwise(x.size * len(config.blocks)):
-            options = dataclasses.replace(options, remat="elementwise")
         context = Context(positions, segment_ids, call.real, row_keys, call.placement, {}, options)
         for attention in config.layers_of(Attention):
             if attention.rope:
@@ -293,9 +290,14 @@ class Decoder(nn.Module):
     @nn.nowrap
     def frozen_forms(self, dtype: str) -> dict[str, str]:
         """Tables take int8 at the least, since their rows are read one by one."""
+        return {name: "int8" if name in _TABLES else dtype for name in self.matrix_names()}
+
+    @nn.nowrap
+    def matrix_names(self) -> frozenset[str]:
+        """The weights that may be narrowed."""
         config, width = self.config, self.config.architecture.model_dim
-        return dict.fromkeys(_TABLES, "int8") | {
-            f"{name}.{matrix}": dtype
+        return _TABLES | {
+            f"{name}.{matrix}"
             for name, block in zip(config.block_names, config.blocks, strict=True)
             for matrix in stack.describe(block, width, False).matrices
         }
@@ -344,20 +346,35 @@ class Decoder(nn.Module):
         return SplitParams(outer, [params.get(name, {}) for name in names])
 
     @nn.nowrap
-    def convert(self, params: Tree, dtype: str, block: nn.Module | None) -> Tree:
+    def convert(
+        self, params: Tree, dtype: str, block: nn.Module | None, packs: bool = False
+    ) -> Tree:
         """A block's weights, or else the outer ones, for decoding in `weight_dtype`. Matrices are
         narrowed with their adapters apart, since rounding would erase those; `merged` is float32
-        with them merged. `auto` follows the model, and leaves quantized weights as they are."""
+        with them merged. `auto` follows the model, and leaves quantized weights as they are.
+        `packs` lays matrices out for the kernels, after which nothing else can read them."""
         config, width = self.config, self.config.architecture.model_dim
         if dtype != "auto":
             params = dequantized(params)
         else:
             dtype = config.precision if block and config.precision != "default" else config.dtype
-        weights = trees.flatten(params)
         if dtype == "merged":
-            return trees.nest(lora.merged(weights, config.lora_scale))
+            params, dtype = (
+                trees.nest(lora.merged(trees.flatten(params), config.lora_scale)),
+                "float32",
+            )
+        if not block and any(map(self.overrides, ("__call__", "embed_tokens", "logits"))):
+            packs = False
         names = stack.describe(block, width, True).matrices if block else _TABLES
-        return trees.fill(params, {n: narrowed(x, dtype) for n, x in weights.items() if n in names})
+
+        def held(name: str, x: Any) -> Any:
+            if name not in names:
+                return x
+            if packs and config.precision == "default":
+                return tuning.packed(x, dtype, config.dtype)
+            return x if is_quantized(x) else narrowed(x, dtype)
+
+        return trees.nest({n: held(n, x) for n, x in trees.flatten(params, is_quantized).items()})
 
     @nn.nowrap
     def extend(
@@ -378,16 +395,6 @@ class Decoder(nn.Module):
         with _call.set(_Call(placement=placement)):
             hidden, state = self.apply(variables, *inputs, mutable=[CACHE])
         return hidden, [state[CACHE][name] for name in names]
-
-    @nn.nowrap
-    def start_extending(
-        self, outer: Tree, tokens: Any, placement: Placement, embeddings: Any
-    ) -> tuple[jax.Array, Context]:
-        """The part of `extend` before the blocks, for an engine that runs each of those as a
-        program of its own and then calls `normalize`, as `__call__` does."""
-        inputs = tokens, self._positions(tokens, placement), None, None, embeddings
-        with _call.set(_Call(placement=placement)):
-            return self.apply({"params": outer}, *inputs, method="_embed")  # type: ignore[return-value]
 
     @nn.nowrap
     def _positions(self, tokens: jax.Array, placement: Placement) -> jax.Array:

@@ -15,7 +15,7 @@ from ..core import trees
 from ..core.arithmetic import cdiv
 from ..core.errors import UserError
 from ..core.protocols import Batch, Tree
-from ..inference import capacity, engine
+from ..inference import capacity, engine, weights
 from ..inference.batches import Batcher, Span
 from ..inference.runner import runner_for
 from ..inference.settings import EngineSettings, values_of
@@ -103,8 +103,8 @@ class JobPlan:
         layout = jax.tree.map(
             lambda x: _abstract(x, jax.NamedSharding(mesh, x.sharding.spec)), self.session.layout
         )
-        form = engine.weight_form(model, layout, settings)
-        params = engine.converted(model, layout, functools.partial(_converted, model, form))
+        form = weights.weight_form(model, layout, settings)
+        params = weights.converted(model, layout, functools.partial(_converted, model, form))
         runner = runner_for(model.for_decoding(self._context, form == "merged"), mesh)
         free = (memory - bytes_on_a_device(params)) * backend.sizes["tensor"]
         enough = settings.decode_slots * cdiv(self._context, settings.page_size)
@@ -128,7 +128,7 @@ class JobPlan:
 
     @property
     def _cache_dtype(self) -> str:
-        return engine.or_the_models(self._settings.kv_cache_dtype, self.model)
+        return weights.or_the_models(self._settings.kv_cache_dtype, self.model)
 
     @property
     def _token_bytes(self) -> int:

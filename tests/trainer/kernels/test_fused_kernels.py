@@ -9,6 +9,7 @@ import pytest
 from accelerator_support import TARGETS, interpreted
 from kernel_support import assert_same_with_gradients, normal
 from meshloop.trainer.backends.mesh import make_mesh
+from meshloop.trainer.core import console
 from meshloop.trainer.core.axes import logical_axes
 from meshloop.trainer.kernels import attention, paged_attention, target
 from meshloop.trainer.kernels.gpu import attention as gpu_attention
@@ -149,7 +150,7 @@ def test_experts(name, experts, mesh, monkeypatch):
 
 
 def test_what_a_fused_kernel_cannot_take_uses_the_reference_and_says_so_once(capsys):
-    target.say_once.cache_clear()
+    console.say_once.cache_clear()
     x, mask = normal(1, 5, 2, 12), AttentionMask()
     with target.use(TARGETS["h100"]):
         found = [attention.attention(x, x, x, mask, 1.0, "bfloat16") for _ in range(2)]

@@ -1,1 +1,1 @@
-"""Forms of the kernels that XLA runs faster on a CPU."""
+"""Kernels of our own for x86 CPUs, written for Numba and called as operations of XLA."""

@@ -1,92 +1,130 @@
-"""Matrix products, arranged so that XLA's CPU compiler picks its fast kernels."""
+"""Matrix products on the tile."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
-from ..quantized import LEVELS, ScaledMatrix, quantize, scale_for
+from ...core import axes
+from ...core.arithmetic import cdiv, round_up
+from .. import target
+from . import library
+from .calls import Layout, Product
+from .launch import InPlace, floats, launch
+from .packed import PackedMatrix
+from .tiles import ROWS, Tile
 
-FEW_ROWS = 128
-"""Up to here, the weights go on the left: XLA repacks the right operand for each product."""
-_MOST_ROWS_FOR_INT8 = 32
-_MOST_BFLOAT16_ROWS_IN_PLACE = 4
-_MOST_INT8_ROWS_IN_PLACE = 8
+# A block of rows stays in the second cache, while it meets each panel of a block of columns.
+_BLOCK_ROWS, _BLOCK_COLUMNS = 256, 1024
+_TASKS_FOR_A_THREAD = 4
+_LEAST_TERMS_IN_A_TASK = 2**19
+_ROWS_AS_COSTLY_AS_A_FETCH = 8
 
 
-def einsum(spec: str, left: jax.Array, right: jax.Array) -> jax.Array:
-    """XLA's fast kernels take only a left operand that has the result's rows, and its summed axis
-    last. A weight's gradient is not of that form, so one of its operands is transposed."""
+def takes(*arrays: Any) -> bool:
+    """Whether kernels can run here. XLA cannot split one among devices."""
+    has_kernels = target.current().instruction_set is not None
+    return has_kernels and not axes.open_axes() and all(x.size for x in arrays)
+
+
+def tile_for(dtype: str, packed: str | None = None) -> Tile:
+    cpu = target.current().instruction_set
+    assert cpu
+    return Tile.of(cpu, dtype, packed)
+
+
+def is_product(spec: str) -> bool:
+    """Whether this `einsum` is one of matrices, after any leading axes that all three have."""
     first, second, out = spec.replace("->", ",").split(",")
-    sizes = dict(zip(first + second, left.shape + right.shape, strict=True))
+    is_batched = first[:-2] == second[:-2] == out[:-2] and len(first) == len(second) == len(out) > 1
+    return is_batched and set(first[-2:]) ^ set(second[-2:]) == set(out[-2:])
 
-    def moved(rows: str) -> int:
-        """The elements to transpose, with this operand on the left."""
-        transposed = [rows, out] if out[-1] in rows else [rows]
-        return sum(math.prod(sizes[axis] for axis in axes) for axes in transposed)
 
-    if first[-1] in out and moved(second) <= moved(first):
+def einsum(spec: str, left: Any, right: Any, dtype: str, onto: Any = None) -> jax.Array:
+    """In float32, added `onto` an array if there is one."""
+    first, second, out = spec.replace("->", ",").split(",")
+    if out[-2] not in first:
         first, second, left, right = second, first, right, left
-    rows_first = "".join(sorted(first, key=lambda axis: axis not in out))
-    made = rows_first[:-1] + "".join(axis for axis in out if axis not in first)
-    left = _rearranged(left, first, rows_first)
-    if left.dtype == jnp.bfloat16:
-        left, right = _in_plain_order(left), _in_plain_order(right)
-    result = jnp.einsum(f"{rows_first},{second}->{made}", left, right, preferred_element_type="f4")
-    return _rearranged(result, made, out)
+    sizes = dict(zip(first + second, left.shape + right.shape, strict=True))
+    shape, [summed] = [sizes[axis] for axis in out], set(first) - set(out)
+    (left, left_layout), (right, right_layout) = (
+        _stored(x, names[-2] == summed) for x, names in ((left, first), (right, second))
+    )
+    call = Product(
+        tile_for(dtype),
+        left,
+        right,
+        floats(*shape) if onto is None else InPlace(onto),
+        left_layout,
+        right_layout,
+        *shape[-2:],
+        sizes[summed],
+        groups=math.prod(shape[:-2]),
+        accumulates=onto is not None,
+    )
+    return _run(call)
 
 
-def _in_plain_order(x: jax.Array) -> jax.Array:
-    """XLA widens both operands to float32 if one comes from a transpose; a reshape hides that."""
-    return jax.lax.optimization_barrier(x.reshape(1, *x.shape)).reshape(x.shape)
+def through(rows: jax.Array, matrix: Any, dtype: str, bounds: Any = None) -> jax.Array:
+    """[n, in] through a matrix [out, in], which may be packed. With `bounds`, it is a stack with a
+    matrix for each group of rows, and rows outside all groups are left unwritten."""
+    *stack, columns, depth = matrix.shape
+    if isinstance(matrix, PackedMatrix) and (matrix.dtype, dtype) == ("float32", "bfloat16"):
+        matrix = matrix.astype(dtype)
+    if isinstance(matrix, PackedMatrix):
+        tile, scales, right = tile_for(dtype, matrix.dtype), matrix.scale, matrix.stored()
+    else:
+        tile, scales, right = tile_for(dtype), None, _stored(matrix, False)
+    left, layout = _stored(rows, False)
+    layouts, sizes = (layout._replace(group_stride=0), right[1]), (len(rows), columns, depth)
+    call = Product(tile, left, right[0], floats(*sizes[:2]), *layouts, *sizes, math.prod(stack))
+    return _run(call._replace(bounds=bounds, column_scales=scales))
 
 
-def _rearranged(x: jax.Array, axes: str, wanted: str) -> jax.Array:
-    """The barriers keep XLA from folding the move into a product, or into slow scalar code."""
-    if axes == wanted:
-        return x
-    return _in_plain_order(jnp.einsum(f"{axes}->{wanted}", jax.lax.optimization_barrier(x)))
+def gradients_through(
+    rows: jax.Array, stack: jax.Array, dtype: str, bounds: jax.Array, outer: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Those of `rows` and `stack`, for `through` with groups."""
+    groups, columns, depth = stack.shape
+
+    def run(out: Any, left: Any, right: Any, *sizes: int, splits: bool) -> jax.Array:
+        (left, first), (right, second) = _stored(left, splits), _stored(right, True)
+        layouts = (
+            first._replace(group_stride=0),
+            second._replace(group_stride=0) if splits else second,
+        )
+        call = Product(tile_for(dtype), left, right, floats(*out.shape), *layouts, *sizes, groups)
+        return _run(call._replace(bounds=bounds, splits_depth=splits))
+
+    return (
+        run(rows, outer, stack, len(rows), depth, columns, splits=False),
+        run(stack, outer, rows, columns, depth, len(rows), splits=True),
+    )
 
 
-def reads_in_place(rows: jax.Array, matrix: jax.Array) -> bool:
-    return matrix.dtype == jnp.bfloat16 and len(rows) <= _MOST_BFLOAT16_ROWS_IN_PLACE
+def _stored(x: jax.Array, depth_first: bool) -> tuple[jax.Array, Layout]:
+    x = x if x.dtype in (jnp.bfloat16, jnp.int8) else x.astype(jnp.float32)
+    return x, Layout(x.shape[-1], x.dtype.itemsize, depth_first, math.prod(x.shape[-2:]))
 
 
-def in_place(rows: jax.Array, matrix: jax.Array, wide: DTypeLike) -> jax.Array:
-    """`rows` through a narrow matrix, [out, in], for so few rows that fetching it is the cost.
-
-    Compiled to fuse sums, it is one loop that widens the matrix as it reads it. The
-    barriers keep all else out of that loop.
-    """
-    terms = matrix[:, None].astype(wide) * jax.lax.optimization_barrier(rows).astype(wide)
-    return jax.lax.optimization_barrier(terms.sum(-1)).T
-
-
-def multiplies_int8(rows: jax.Array, matrix: ScaledMatrix) -> bool:
-    return matrix.precision == "int8" and len(rows) <= _MOST_ROWS_FOR_INT8
-
-
-def int8_linear(rows: jax.Array, matrix: ScaledMatrix) -> jax.Array:
-    """With few rows, widening the matrix would cost more than the product. The activations become
-    integers instead, of about 15 bits: 8 are too coarse."""
-    multiply = _read_in_place if len(rows) <= _MOST_INT8_ROWS_IN_PLACE else _repacked
-    return multiply(rows, matrix.values) * matrix.scale
-
-
-def _read_in_place(rows: jax.Array, matrix: jax.Array) -> jax.Array:
-    """Each row as int16, with steps coarse enough that its sum fits in 32 bits."""
-    size = jnp.abs(rows)
-    fits_the_sum = size.sum(-1, keepdims=True) * (LEVELS / 2**30)
-    step = jnp.maximum(size.max(-1, keepdims=True) / (2**15 - 1), fits_the_sum) + 1e-30
-    return in_place(jnp.round(rows / step).astype(jnp.int16), matrix, jnp.int32) * step
-
-
-def _repacked(rows: jax.Array, matrix: jax.Array) -> jax.Array:
-    """XLA's int8 product, which copies the matrix first. A row is a value and its remainder."""
-    step = scale_for(jnp.abs(rows).max(-1, keepdims=True))
-    fine_step = step / (2 * LEVELS)
-    coarse = quantize(rows, step)
-    both = jnp.concatenate([coarse, quantize(rows - coarse * step, fine_step)])
-    sums = jnp.einsum("ni,oi->no", both, matrix, preferred_element_type=jnp.int32)
-    return sums[: len(rows)] * step + sums[len(rows) :] * fine_step
+def _run(call: Product) -> jax.Array:
+    """Halves the longer side of a block until there are enough tasks for the threads."""
+    is_ragged = call.bounds is not None and not call.splits_depth
+    rows, depth = call.rows, call.depth // (call.groups if call.splits_depth else 1)
+    groups = min(call.groups, rows) if is_ragged else call.groups
+    terms = (rows * (1 if is_ragged else groups) + groups * _ROWS_AS_COSTLY_AS_A_FETCH) * depth
+    threads = library.thread_count()
+    wanted = min(terms * call.columns // _LEAST_TERMS_IN_A_TASK, threads * _TASKS_FOR_A_THREAD)
+    down, across = cdiv(rows, _BLOCK_ROWS), cdiv(call.columns, _BLOCK_COLUMNS)
+    while groups * down * across < wanted:
+        if rows / down > call.columns / across:
+            down *= 2
+        else:
+            across *= 2
+    together = call.tile.width if call.left_layout.depth_first else ROWS
+    block_rows = round_up(cdiv(rows, down), together)
+    block_columns = round_up(cdiv(call.columns, across), call.tile.width)
+    blocks = rows // block_rows + groups if is_ragged else groups * cdiv(rows, block_rows)
+    call = call._replace(block_rows=block_rows, block_columns=block_columns)
+    return launch("products.product", blocks * cdiv(call.columns, block_columns), call)[0]

@@ -20,7 +20,12 @@ def obstacle(query: jax.Array, value: jax.Array, mask: AttentionMask, dtype: str
 
 
 def attention(
-    query: jax.Array, key: jax.Array, value: jax.Array, mask: AttentionMask, scale: float
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: AttentionMask,
+    scale: float,
+    dtype: str,
 ) -> jax.Array:
     """On one device's rows and heads. cuDNN takes segments as a mask of queries x keys, so a very
     long packed row goes a block of queries at a time, and its memory stays linear."""

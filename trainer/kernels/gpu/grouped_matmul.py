@@ -27,14 +27,16 @@ def tile_size(mean_load: float) -> int:
     return 128 if mean_load > 64 else 64
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def grouped_matmul(x: jax.Array, stack: jax.Array, tiles: jax.Array, tile: int) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+def grouped_matmul(
+    x: jax.Array, stack: jax.Array, tiles: jax.Array, tile: int, dtype: str
+) -> jax.Array:
     """Rows [n, in] through `stack`, [experts, out, in]. The experts take so many `tiles` of rows
     each, in order. Rows after the last of these are left unwritten."""
     return _by_tile(x, stack, tiles, tile, is_backward=False)
 
 
-def _backward(tile: int, saved: Any, gradient: jax.Array) -> tuple[Any, ...]:
+def _backward(tile: int, dtype: str, saved: Any, gradient: jax.Array) -> tuple[Any, ...]:
     x, stack, tiles = saved
     d_x = _by_tile(gradient, stack, tiles, tile, is_backward=True)
     return d_x, _by_expert(gradient, x, tiles * (tile // _STEP)), None

@@ -22,16 +22,18 @@ def obstacle(
 
 def paged_attention(
     query: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
+    key_store: Store,
+    value_store: Store,
     positions: jax.Array,
     ends: jax.Array,
     table: jax.Array,
     window: int | None,
     scale: float,
+    dtype: str,
 ) -> jax.Array:
     """On one device's heads. Over pages cuDNN takes no mask but a length, so it gets the keys that
     all of a row's queries see. The few at either edge are gathered, and the two are merged."""
+    keys, values = key_store.data, value_store.data
     length, page_size = query.shape[1], keys.shape[2]
     query = query.reshape(*query.shape[:2], len(keys), -1, query.shape[3])
     start = positions[:, 0]

@@ -18,7 +18,12 @@ def obstacle(query: jax.Array, value: jax.Array, mask: AttentionMask, dtype: str
 
 
 def attention(
-    query: jax.Array, key: jax.Array, value: jax.Array, mask: AttentionMask, scale: float
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: AttentionMask,
+    scale: float,
+    dtype: str,
 ) -> jax.Array:
     """On one device's rows and heads."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash

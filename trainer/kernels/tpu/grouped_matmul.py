@@ -17,7 +17,9 @@ def tile_size(mean_load: float) -> int:
     return 512 if mean_load > 1024 else _LANES
 
 
-def grouped_matmul(x: jax.Array, stack: jax.Array, tiles: jax.Array, tile: int) -> jax.Array:
+def grouped_matmul(
+    x: jax.Array, stack: jax.Array, tiles: jax.Array, tile: int, dtype: str
+) -> jax.Array:
     """Rows [n, in] through `stack`, [experts, out, in]. The experts take so many `tiles` of rows
     each, in order. Rows after the last of these are left unwritten."""
     from jax.experimental.pallas.ops.tpu.megablox import gmm

@@ -23,17 +23,19 @@ def obstacle(
 
 def paged_attention(
     query: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
+    key_store: Store,
+    value_store: Store,
     positions: jax.Array,
     ends: jax.Array,
     table: jax.Array,
     window: int | None,
     scale: float,
+    dtype: str,
 ) -> jax.Array:
     """On one device's heads."""
     from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention
 
+    keys, values = key_store.data, value_store.data
     pages = math.gcd(table.shape[1], max(1, _TOKENS_IN_A_BLOCK // keys.shape[2]))
     scaled = (query[:, 0].astype(jnp.float32) * scale).astype(query.dtype)
     lengths = jnp.maximum(ends, 1)

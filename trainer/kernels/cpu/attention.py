@@ -1,0 +1,123 @@
+"""Attention on the tile: over whole rows with its gradient, and over pages."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from ...core.arithmetic import cdiv
+from ..masks import FUSED, AttentionMask
+from ..page_store import Store
+from .calls import MOST_HEAD_DIM, MOST_QUERIES, Attention, AttentionGradient, Pool
+from .launch import floats, launch
+from .matmul import tile_for
+
+MULTIPLE = 1
+_NO_WINDOW = 2**30
+
+
+def obstacle(query: jax.Array, *others: Any) -> str | None:
+    """`others` are the values, or the stores of keys and values, and then the mask and dtype."""
+    *arrays, mask, _ = others
+    sizes = [x.size if isinstance(x, Store) else x.shape[-1] for x in (query, *arrays)]
+    heads = len(arrays[0].data) if isinstance(arrays[0], Store) else arrays[0].shape[2]
+    if max(sizes) > MOST_HEAD_DIM or query.shape[2] // heads > MOST_QUERIES:
+        return f"the CPU's takes heads of up to {MOST_HEAD_DIM}, in groups of {MOST_QUERIES}"
+    return mask.beyond_fused_kernels()
+
+
+def attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: AttentionMask,
+    scale: float,
+    dtype: str,
+) -> jax.Array:
+    settings = mask.causal, mask.window or _NO_WINDOW, float(scale), dtype
+    return _attend(settings, *map(jnp.float32, (query, key, value)), mask.segment_ids)
+
+
+def paged_attention(
+    query: jax.Array,
+    keys: Store,
+    values: Store,
+    positions: jax.Array,
+    ends: jax.Array,
+    table: jax.Array,
+    window: int | None,
+    scale: float,
+    dtype: str,
+) -> jax.Array:
+    def pool(store: Store) -> Pool:
+        _, pages, tokens, size = store.data.shape
+        arrays = store.data, store.token_scales, store.channel_scales
+        return Pool(
+            *arrays, store.data.dtype.itemsize, size, pages * tokens * size, tokens * size, size
+        )
+
+    settings = True, window or _NO_WINDOW, float(scale), dtype
+    call = _call(settings, jnp.float32(query), pool(keys), pool(values), len(keys.data))
+    starts, ends, table = map(jnp.int32, (positions[:, 0], ends, table))
+    pages = {"page_size": keys.data.shape[2], "num_pages": keys.num_pages}
+    return _run(
+        call._replace(starts=starts, ends=ends, table=table, table_width=table.shape[1], **pages)
+    )[0]
+
+
+def _call(settings: Any, query: jax.Array, keys: Pool, values: Pool, kv_heads: int) -> Attention:
+    *masking, dtype = settings
+    _, length, heads, _ = query.shape
+    out, group = floats(*query.shape[:3], values.size), heads // kv_heads
+    block = _even_block(length, MOST_QUERIES // group)
+    return Attention(
+        tile_for(dtype), query, keys, values, out, length, heads, group, block, *masking
+    )
+
+
+def _even_block(length: int, most: int) -> int:
+    return min(most, 2 * cdiv(length, 2 * cdiv(length, most)))
+
+
+def _run(call: Attention) -> Any:
+    tasks = len(call.query) * call.heads // call.group * cdiv(call.length, call.block)
+    return launch("attention.attention", tasks, call)
+
+
+def _whole_rows(settings: Any, query: Any, key: Any, value: Any, segments: Any) -> Attention:
+    def pool(x: jax.Array) -> Pool:
+        _, length, heads, size = x.shape
+        return Pool(x, None, None, 4, size, size, length * heads * size, heads * size)
+
+    return _call(settings, query, pool(key), pool(value), key.shape[2])._replace(
+        segment_ids=segments
+    )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(settings: Any, *arrays: Any) -> jax.Array:
+    return _run(_whole_rows(settings, *arrays))[0]
+
+
+def _forward(settings: Any, *arrays: Any) -> tuple[jax.Array, Any]:
+    call = _whole_rows(settings, *arrays)
+    results = _run(call._replace(log_totals=floats(len(call.query), call.heads, call.length)))
+    out, log_totals = (checkpoint_name(x, FUSED) for x in results)
+    return out, (arrays, out, log_totals)
+
+
+def _backward(settings: Any, saved: Any, outer: jax.Array) -> tuple[Any, ...]:
+    arrays, out, log_totals = saved
+    call, (rows, length, heads, size) = _whole_rows(settings, *arrays), arrays[0].shape
+    call = call._replace(out=out, log_totals=log_totals, block=_even_block(length, MOST_QUERIES))
+    by_group = rows, length, heads // call.group, call.group
+    results = floats(*arrays[0].shape), floats(*by_group, size), floats(*by_group, out.shape[3])
+    d_query, *parts = launch(
+        "attention.attention_gradient", rows * heads, AttentionGradient(call, outer, *results)
+    )
+    return d_query, *(sum(jnp.unstack(part, axis=3)) for part in parts), None
+
+
+_attend.defvjp(_forward, _backward)
