@@ -90,7 +90,7 @@ def _dispatch(arguments: list[str], before_a_loop: Callable[[], None]) -> int:
     runtime = make_runtime(None if command.mode == "launch" else command.runtime)
     if command.mode in (*flags.LOOPS, "serve", "export", "verify"):
         before_a_loop()
-    if runtime.tune_allocator:
+    if runtime.tune_allocator and command.mode not in ("decode", "decode_once", "serve"):
         startup.tune_allocator()
     is_fresh = "jax" not in sys.modules
     if command.mode == "verify" and is_fresh:

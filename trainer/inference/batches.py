@@ -31,14 +31,18 @@ class Span(NamedTuple):
 class Batcher:
     """Pads spans to the few batch sizes that are compiled."""
 
-    def __init__(self, context: int, page_size: int, most_generated: int) -> None:
-        self._on_cpu = on_cpu = target.current().is_cpu
-        self._page_size = page_size
+    def __init__(
+        self, context: int, page_size: int, most_generated: int, skips_padding: bool = False
+    ) -> None:
+        on_cpu, self._page_size = target.current().is_cpu, page_size
         self.chunk = 16 if on_cpu else 128
         """Tokens in each row of a prefill."""
-        self.prefill_sizes = (1, 2, 4, 8, 16, 32) if on_cpu else (1, 4, 16)
+        self.prefill_sizes, sizes = [1, 4, 16], [8, 32]
+        if on_cpu:  # There a row of padding may cost as much as a real one.
+            step = 2 if skips_padding else 1
+            self.prefill_sizes = [2**power for power in range(step - 1, 6, step)]
+            sizes = [2**power for power in range(0, 7, step)]
         self.most_prefilled = self.chunk * self.prefill_sizes[-1]
-        sizes = [1, 4, 8, 16, 24, 32, 48, 64, 96] if on_cpu else [8, 32]
         sizes += [2**power for power in range(7, 17)]
         self.generate_sizes = [*(size for size in sizes if size < most_generated), most_generated]
         self._pages_in_block = max(1, min(64 if on_cpu else 512, context) // page_size)
@@ -55,18 +59,14 @@ class Batcher:
         ]
         at = 0
         while at < len(chunks):
-            size = self._prefill_size(len(chunks) - at)
+            sizes = self.prefill_sizes
+            size = next((size for size in sizes if size >= len(chunks) - at), sizes[-1])
             numbers, rows = zip(*chunks[at : at + size], strict=True)
             yield size, numbers, rows
             at += size
 
     def generate_size(self, rows: int) -> int:
         return next(size for size in self.generate_sizes if size >= rows)
-
-    def sample_size(self, rows: int) -> int:
-        """Sampling compiles slowly, so it has only two sizes."""
-        most = self.generate_sizes[-1]
-        return min(most, 8) if rows <= 8 else most
 
     def arrays(self, spans: Sequence[Span], size: int, length: int) -> tuple[np.ndarray, Placement]:
         starts, lengths = padded([(span.start, len(span.tokens)) for span in spans], size, 2).T
@@ -75,13 +75,6 @@ class Batcher:
             starts, lengths, table.reshape(size, self._blocks, -1), self._page_size
         )
         return padded([span.tokens for span in spans], size, length), placement
-
-    def _prefill_size(self, rows: int) -> int:
-        """On the CPU a padding row costs as much as a real one, so a second call may be cheaper."""
-        sizes = self.prefill_sizes
-        if self._on_cpu:
-            return max(size for size in sizes if size <= rows + (rows > 1))
-        return next((size for size in sizes if size >= rows), sizes[-1])
 
 
 def padded(rows: Sequence[Sequence[int]], count: int, length: int) -> np.ndarray:

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from ..core.arithmetic import cdiv
 from ..core.errors import UserError
 from ..core.protocols import TakesImages, Tree
+from ..kernels.cpu.packed import has_packed
 from ..kernels.quantized import scale_for
 from ..layers.stack import map_stores, stores_of
 from ..models.decoder import Decoder, InputEmbeddings
@@ -24,6 +25,7 @@ from .weights import for_decoding, or_the_models
 
 _CALIBRATION_HEADROOM = 1.25
 _CALIBRATION_WINDOW = 512
+_PREFILLS_AT_ONCE = 32
 _IDLE = Sampling()
 
 
@@ -52,10 +54,11 @@ class Engine:
         settings: EngineSettings | None = None,
         real_vocab_size: int | None = None,
         calibration_tokens: Sequence[int] = (),
-        fixed_pool: bool = False,
+        serves: bool = False,
     ) -> None:
-        """Ids from `real_vocab_size` on are padding, and are never sampled. A pool that grows
-        needs new programs each time, so a server asks for a `fixed_pool`."""
+        """Ids from `real_vocab_size` on are padding, and are never sampled. An engine that
+        `serves` must not keep its streams waiting, for long prefills or for a growing pool's new
+        programs."""
         self.settings = settings = settings or EngineSettings()
         self._arch = model.config.architecture
         self.num_slots, self.page_size = settings.decode_slots, settings.page_size
@@ -65,9 +68,12 @@ class Engine:
         self.image_shape = model.image_shape if isinstance(model, TakesImages) else None
         self._runner, self.params = for_decoding(model, params, mesh, settings, self.context)
         most_generated = self.num_slots * (1 + settings.speculative_tokens)
-        self._batcher = Batcher(self.context, self.page_size, most_generated)
+        self._batcher = Batcher(
+            self.context, self.page_size, most_generated, has_packed(self.params)
+        )
         self.prefill_row = self._batcher.chunk
-        self.prefill_tokens = settings.prefill_tokens or self._batcher.most_prefilled
+        batches = 1 if serves else _PREFILLS_AT_ONCE
+        self.prefill_tokens = settings.prefill_tokens or batches * self._batcher.most_prefilled
         """How many prompt tokens may come between two decoding steps."""
 
         self._kv_dtype = or_the_models(settings.kv_cache_dtype, model)
@@ -75,7 +81,7 @@ class Engine:
         if self._kv_dtype == "int8_static":
             self._scales = self._calibrate(calibration_tokens)
         self.first_pages, self.num_pages = pool_pages(
-            settings, self.context, self.page_bytes, mesh, fixed_pool
+            settings, self.context, self.page_bytes, mesh, serves
         )
 
     @property
@@ -109,7 +115,8 @@ class Engine:
             if any(row.targets for row in rows):
                 targets = padded([row.targets or () for row in rows], size, chunk)
                 with_top = any(row.top_count for row in rows)
-                found = jax.device_get(self._runner.score[with_top](outer, x, targets, with_top))
+                score = self._runner.score[with_top]
+                found = jax.device_get(score(outer, x, inputs[1].lengths, targets, with_top))
                 for index, (owner, row) in enumerate(zip(owners, rows, strict=True)):
                     own = [array[index, : len(row.targets or ())] for array in found]
                     own[2:] = [array[:, : row.top_count] for array in own[2:]]
@@ -134,18 +141,14 @@ class Engine:
     def generate(self, state: DecodeState, spans: Sequence[Span]) -> tuple[DecodeState, Sampled]:
         """Samples the token after each span of one token. A slot may have several spans: its last
         token, and draft tokens for those that follow. Rows past `len(spans)` mean nothing."""
-        inputs = self._batcher.arrays(spans, self._batcher.generate_size(len(spans)), 1)
+        size = self._batcher.generate_size(len(spans))
+        inputs = self._batcher.arrays(spans, size, 1)
         pools = self._with_room(state.pools, spans)
         x, pools = self._runner.forward(self.params, pools, *inputs, None)
-        size = self._batcher.sample_size(len(spans))
         rows = [(span.tokens[0], span.slot, span.start) for span in spans]
         rows += [(0, self.num_slots, 0)] * (size - len(rows))
-        last_tokens, slot_of_row, positions = np.array(rows, np.int32).T
-        logits = self._runner.logits(self.params.outer, x, positions)
-        program = self._runner.sample[bool(state.elaborate)]
-        slots, sampled = program(
-            state.slots, logits, last_tokens, slot_of_row, positions, self._masks(spans, size)
-        )
+        program, masks = self._runner.sample[bool(state.elaborate)], self._masks(spans, size)
+        slots, sampled = program(state.slots, self.params.outer, x, np.array(rows, np.int32), masks)
         return state._replace(pools=pools, slots=slots), sampled
 
     def release(self, state: DecodeState, slot: int) -> DecodeState:

@@ -35,25 +35,30 @@ class ModelRunner:
         self.pool_sharding = pools
         self.forward = self._compile(model.extend, (whole, pools), 1)
         self.embed_images = self._compile(self._embed_images, whole)
-        self.logits = self._compile(self._last_logits, whole)
         self.score = self._by_need(self._score, whole)
         self.sample = self._by_need(self._sample, whole, 0)
         self.insert = self._compile(self._insert, whole, 0)
         self.copy_pages = self._compile(self._copy_pages, pools, 0)
         self.grow = jax.jit(self._grow, out_shardings=pools, static_argnums=1)
-        self.new_store = jax.jit(Store.empty, out_shardings=pools, static_argnums=(0, 1))
+        self.new_store = self._compile(Store.empty, pools, static=(0, 1))
         self.new_slots = jax.jit(self._new_slots, out_shardings=whole, static_argnums=1)
         self.convert = self._paced(jax.jit(model.convert, static_argnums=(1, 2, 3)))
 
     def _compile(
-        self, function: Callable[..., Any], outputs: Any, donate: int | None = None
+        self,
+        function: Callable[..., Any],
+        outputs: Any,
+        donate: int | None = None,
+        static: Any = None,
     ) -> Any:
         def traced(*inputs: Any) -> Any:
             with target.use(self._target), logical_axes(self._mesh, split_rows=False):
                 return function(*inputs)
 
         traced.__name__ = getattr(function, "func", function).__name__  # For profiles.
-        return self._paced(jax.jit(traced, out_shardings=outputs, donate_argnums=donate))
+        return self._paced(
+            jax.jit(traced, out_shardings=outputs, donate_argnums=donate, static_argnums=static)
+        )
 
     def _by_need(self, function: Callable[..., Any], *settings: Any) -> dict[bool, Any]:
         """A program without the costly stages and one with them, where a device cannot branch.
@@ -70,28 +75,18 @@ class ModelRunner:
     def _embed_images(self, params: Tree, images: jax.Array) -> Any:
         return self._model.apply({"params": params}, images, method="embed_images")
 
-    def _logits(self, params: Tree, x: jax.Array) -> Any:
-        return jnp.float32(self._model.apply({"params": params}, x, method="logits"))
-
-    def _last_logits(self, params: Tree, x: jax.Array, positions: jax.Array) -> jax.Array:
-        """Padded to the rows that sampling takes: it compiles slowly, so it has fewer sizes."""
-        return jnp.pad(self._logits(params, x)[:, 0], ((0, len(positions) - len(x)), (0, 0)))
-
     def _score(
-        self, known: bool | None, params: Tree, x: jax.Array, targets: jax.Array, with_top: Any
+        self, known: bool | None, params: Tree, x: Any, lengths: Any, targets: Any, with_top: Any
     ) -> Sampled:
-        return score(self._logits(params, x), targets, with_top if known is None else known)
+        logits = self._model.decoding_logits(params, x, lengths)
+        return score(logits, targets, with_top if known is None else known)
 
     def _sample(
-        self,
-        elaborate: bool | None,
-        slots: Slot,
-        logits: jax.Array,
-        tokens: jax.Array,
-        slot_of_row: jax.Array,
-        positions: jax.Array,
-        masks: jax.Array | None,
+        self, elaborate: bool | None, slots: Slot, params: Tree, x: Any, rows: Any, masks: Any
     ) -> tuple[Slot, Sampled]:
+        """`rows` has each row's last token, slot and position."""
+        tokens, slot_of_row, positions = rows.T
+        logits = self._model.decoding_logits(params, x, slot_of_row < len(slots.key))[:, 0]
         history = slots.history.at[slot_of_row, positions].set(tokens, mode="drop")
         slots = slots._replace(history=history)
         return slots, sample(logits, slots, slot_of_row, positions, masks, elaborate)

@@ -28,8 +28,11 @@ def add_product(onto: jax.Array, spec: str, left: Any, right: Any, dtype: str) -
     return onto + matmul(spec, left, right, dtype)
 
 
-def linear(x: jax.Array, matrix: Any, dtype: str, result: str = "float32") -> jax.Array:
-    """Maps the last axis of `x` through a matrix stored [out, in]."""
+def linear(
+    x: jax.Array, matrix: Any, dtype: str, result: str = "float32", lengths: Any = None
+) -> jax.Array:
+    """Maps the last axis of `x` through a matrix stored [out, in]. In decoding, `lengths` has the
+    real tokens of each row of the batch. The result for the padding at its end may be anything."""
     split, open_axes = axes.spec_of(x.shape, "batch"), set(axes.open_axes())
     if (
         target.current().instruction_set
@@ -40,7 +43,11 @@ def linear(x: jax.Array, matrix: Any, dtype: str, result: str = "float32") -> ja
         return axes.per_device(own, (split, PartitionSpec()), split)(x, matrix)
     rows = _as_rows(x)
     if isinstance(matrix, PackedMatrix):
-        y = cpu.through(rows, matrix, dtype)
+        bounds = None
+        if lengths is not None and x.ndim > 2 and len(x) == len(lengths) > 1:
+            used = jnp.where(lengths > 0, jnp.arange(len(x)) + 1, 0).max()
+            bounds = jnp.stack([0, used * (len(rows) // len(x))])
+        y = cpu.through(rows, matrix, dtype, bounds)
     elif isinstance(matrix, ScaledMatrix | Int4Matrix):
         y = _quantized_linear(dtype, result, rows.dtype, rows, matrix)
     else:
@@ -48,11 +55,13 @@ def linear(x: jax.Array, matrix: Any, dtype: str, result: str = "float32") -> ja
     return y.reshape(*x.shape[:-1], matrix.shape[-2])
 
 
-def project(x: jax.Array, matrix: Matrix, dtype: str, precision: str = "default") -> jax.Array:
+def project(
+    x: jax.Array, matrix: Matrix, dtype: str, precision: str = "default", lengths: Any = None
+) -> jax.Array:
     """`linear` for a layer, whose result is an activation. `precision` may be int8 or fp8."""
     result = tuning.transfer_dtype(dtype)
     if precision == "default":
-        return linear(x, matrix, dtype, result)
+        return linear(x, matrix, dtype, result, lengths)
     rows = _as_rows(x)
     return _low_precision(dtype, result, precision, rows, matrix).reshape(*x.shape[:-1], -1)
 

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from flax import struct
 
 from . import target
+from .cpu import matmul as cpu
+from .cpu.launch import untouched_zeros
 from .quantized import quantize, scale_for
 
 
@@ -23,12 +25,10 @@ class Store(struct.PyTreeNode):
     @classmethod
     def empty(cls, shape: tuple[int, ...], dtype: str, channel_scales: jax.Array | None) -> Self:
         if dtype == "int8":
-            return cls(
-                jnp.zeros(shape, jnp.int8), _to_bits(jnp.zeros((*shape[:3], 1), jnp.bfloat16))
-            )
+            return cls(_zeros(shape, "int8"), _zeros((*shape[:3], 1), "bfloat16"))
         if dtype == "int8_static":
-            return cls(jnp.zeros(shape, jnp.int8), channel_scales=channel_scales)
-        return cls(_to_bits(jnp.zeros(shape, dtype)))
+            return cls(_zeros(shape, "int8"), channel_scales=channel_scales)
+        return cls(_zeros(shape, dtype))
 
     @property
     def num_pages(self) -> int:
@@ -77,6 +77,11 @@ class Store(struct.PyTreeNode):
         if self.channel_scales is not None:
             return take(self.data) * self.channel_scales
         return take(self.data)
+
+
+def _zeros(shape: tuple[int, ...], dtype: str) -> jax.Array:
+    held = "uint16" if dtype == "bfloat16" and target.current().is_cpu else dtype
+    return untouched_zeros(shape, held) if cpu.takes() else jnp.zeros(shape, held)
 
 
 # XLA on the CPU would widen a whole bfloat16 pool to update it, so its bits are stored instead.

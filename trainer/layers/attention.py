@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from ..core.axes import constrain
 from ..core.errors import UserError
 from ..kernels.masks import AttentionMask
+from ..kernels.rotary import rotate
 from .cache import attend
 from .context import Context
 from .linear import Linear, shared_input, weight
-from .rope import Rope, rotate
+from .rope import Rope
 
 
 class Attention(nn.Module):

@@ -32,7 +32,11 @@ class Linear(nn.Module):
         if std is None:
             std = options.output_std if outputs == "embed" else options.init_std
         kernel = matrix(self, "kernel", (self.features, width), (outputs, inputs), std)
-        y = project(x, kernel, dtype, "default" if self.dtype else options.precision)
+        placement, precision = (
+            current_context().placement,
+            "default" if self.dtype else options.precision,
+        )
+        y = project(x, kernel, dtype, precision, placement and placement.lengths)
         if rank and (options.lora_targets is None or self.name in options.lora_targets):
             down = weight(self, "lora_a", (rank, width), (None, inputs), (3 * width) ** -0.5)
             up = weight(self, "lora_b", (self.features, rank), (outputs, None))

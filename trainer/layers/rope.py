@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-Rotation = tuple[jax.Array, jax.Array]
+from ..kernels.rotary import Rotation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +32,3 @@ class Rope:
     def rotation(self, positions: jax.Array, head_dim: int) -> Rotation:
         angles = positions[..., None, None].astype(jnp.float32) * self.frequencies(head_dim)
         return jnp.cos(angles), jnp.sin(angles)
-
-
-def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
-    """Turns each head of `x`, [batch, time, heads, head_dim]."""
-    cos, sin = rotation
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

@@ -147,7 +147,7 @@ def decode_settings(session: Session) -> tuple[Sampling, EngineSettings]:
 
 
 def make_generator(
-    session: Session, params: Tree, fixed_pool: bool = False, num_pages: int | None = None
+    session: Session, params: Tree, serves: bool = False, num_pages: int | None = None
 ) -> TextGenerator:
     """With an engine for each copy of the weights that this process has a part in."""
     sampling, settings = decode_settings(session)
@@ -163,7 +163,7 @@ def make_generator(
             settings,
             tokenizer.vocab_size,
             calibration,
-            fixed_pool,
+            serves,
         )
         for mesh in session.backend.replicas()
         if mesh.local_devices

@@ -48,6 +48,7 @@ class _Call:
 
     real: Any = None
     placement: Placement | None = None
+    lengths: Any = None
     row_metrics: Batch = dataclasses.field(default_factory=dict)
 
 
@@ -99,7 +100,8 @@ class Decoder(nn.Module):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """From [..., width] to [..., vocabulary], one token at a time."""
-        logits = linear(hidden, self.output_table, self.config.dtype)
+        lengths = _call.get(_Call()).lengths
+        logits = linear(hidden, self.output_table, self.config.dtype, lengths=lengths)
         cap = self.config.architecture.logit_softcap
         return cap * jnp.tanh(logits / cap) if cap else logits
 
@@ -395,6 +397,12 @@ class Decoder(nn.Module):
         with _call.set(_Call(placement=placement)):
             hidden, state = self.apply(variables, *inputs, mutable=[CACHE])
         return hidden, [state[CACHE][name] for name in names]
+
+    @nn.nowrap
+    def decoding_logits(self, outer: Tree, hidden: jax.Array, lengths: jax.Array) -> jax.Array:
+        """Of what `extend` returned, for rows with so many real tokens."""
+        with _call.set(_Call(lengths=lengths)):
+            return jnp.float32(self.apply({"params": outer}, hidden, method="logits"))
 
     @nn.nowrap
     def _positions(self, tokens: jax.Array, placement: Placement) -> jax.Array:

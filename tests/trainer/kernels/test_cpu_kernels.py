@@ -17,6 +17,7 @@ from meshloop.trainer.kernels.norm import norm
 from meshloop.trainer.kernels.page_store import Store
 from meshloop.trainer.kernels.paged_attention import Placement, paged_attention
 from meshloop.trainer.kernels.quantized import ScaledMatrix
+from meshloop.trainer.kernels.rotary import rotate
 from meshloop.trainer.kernels.token_logprobs import cross_entropy
 
 pytestmark = pytest.mark.skipif(not target.current().instruction_set, reason="no kernels here")
@@ -173,6 +174,14 @@ def test_norms(seed):
     rows, width = sizes(seed, 300, 700)
     inputs = normal(rows, width) + 3, normal(width), normal(width, seed=1) if seed % 4 < 2 else None
     assert_as_the_reference(lambda *x: norm(*x, bool(seed % 2), 1e-5), *inputs, tolerance=2e-5)
+
+
+@seeds(2)
+def test_rotations(seed):
+    rows, length, heads, half = sizes(seed, 4, 100, 9, 70)
+    tables = (normal(rows if seed % 2 else 1, length, 1, half, seed=n) for n in range(2))
+    x = normal(rows, length, heads, 2 * half)
+    assert_as_the_reference(rotate, x, tuple(tables), tolerance=2e-6)
 
 
 @seeds(4)

@@ -135,6 +135,21 @@ class Activation(NamedTuple):
     d_factor: Buffer = None
 
 
+class Rotation(NamedTuple):
+    """Turns each head's two halves by the angles of its token. The tables repeat after `period`."""
+
+    x: Buffer
+    cos: Buffer
+    sin: Buffer
+    out: Buffer
+    tokens: int
+    period: int
+    heads: int
+    half: int
+    block: int
+    direction: float
+
+
 class CrossEntropy(NamedTuple):
     """With `weights`, the logits are replaced by their gradient."""
 
@@ -146,3 +161,10 @@ class CrossEntropy(NamedTuple):
     rows: int
     width: int
     block: int
+
+
+class Zeros(NamedTuple):
+    """Memory to clear."""
+
+    out: Buffer
+    size: int

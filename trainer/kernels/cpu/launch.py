@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from . import library
+from .calls import Zeros
 from .convention import ARGUMENT, ENTRY, NUMBER, RESULT
 from .tiles import Tile
 
@@ -18,8 +19,10 @@ _KERNELS = (
     "attention.attention",
     "attention.attention_gradient",
     "rows.norm",
+    "rows.rotation",
     "rows.activation",
     "rows.cross_entropy",
+    "memory.zeros",
 )
 
 
@@ -61,6 +64,12 @@ def launch(kernel: str, tasks: int, call: tuple[Any, ...]) -> Any:
         library.symbol(kernel), results, input_output_aliases=aliases, vmap_method="sequential"
     )
     return run(header.view(np.int32), *operands)
+
+
+def untouched_zeros(shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """They take no memory until they are written."""
+    out = jax.ShapeDtypeStruct(shape, dtype)
+    return launch("memory.zeros", 1, Zeros(out, out.size * out.dtype.itemsize))[0]
 
 
 @functools.cache

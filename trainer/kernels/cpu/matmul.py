@@ -17,8 +17,8 @@ from .tiles import ROWS, Tile
 
 # A block of rows stays in the second cache, while it meets each panel of a block of columns.
 _BLOCK_ROWS, _BLOCK_COLUMNS = 256, 1024
-_TASKS_FOR_A_THREAD = 4
-_LEAST_TERMS_IN_A_TASK = 2**19
+_FEW_ROWS = 64
+_LEAST_TERMS_IN_A_TASK = 2**18
 _ROWS_AS_COSTLY_AS_A_FETCH = 8
 
 
@@ -67,8 +67,8 @@ def einsum(spec: str, left: Any, right: Any, dtype: str, onto: Any = None) -> ja
 
 
 def through(rows: jax.Array, matrix: Any, dtype: str, bounds: Any = None) -> jax.Array:
-    """[n, in] through a matrix [out, in], which may be packed. With `bounds`, it is a stack with a
-    matrix for each group of rows, and rows outside all groups are left unwritten."""
+    """[n, in] through a matrix [out, in], which may be packed. With `bounds`, it may be a stack with
+    a matrix for each group of rows. Rows outside all groups are left unwritten."""
     *stack, columns, depth = matrix.shape
     if isinstance(matrix, PackedMatrix) and (matrix.dtype, dtype) == ("float32", "bfloat16"):
         matrix = matrix.astype(dtype)
@@ -109,19 +109,22 @@ def _stored(x: jax.Array, depth_first: bool) -> tuple[jax.Array, Layout]:
 
 
 def _run(call: Product) -> jax.Array:
-    """Halves the longer side of a block until there are enough tasks for the threads."""
+    """Cuts the longer side of a block until there are enough tasks for the threads."""
     is_ragged = call.bounds is not None and not call.splits_depth
     rows, depth = call.rows, call.depth // (call.groups if call.splits_depth else 1)
     groups = min(call.groups, rows) if is_ragged else call.groups
     terms = (rows * (1 if is_ragged else groups) + groups * _ROWS_AS_COSTLY_AS_A_FETCH) * depth
-    threads = library.thread_count()
-    wanted = min(terms * call.columns // _LEAST_TERMS_IN_A_TASK, threads * _TASKS_FOR_A_THREAD)
-    down, across = cdiv(rows, _BLOCK_ROWS), cdiv(call.columns, _BLOCK_COLUMNS)
+    # With few rows the weights' way from memory is the cost, and long runs of them come faster.
+    each, widest = (1, _BLOCK_COLUMNS * 8) if rows <= _FEW_ROWS else (4, _BLOCK_COLUMNS)
+    wanted = min(terms * call.columns // _LEAST_TERMS_IN_A_TASK, library.thread_count() * each)
+    down, across = cdiv(rows, _BLOCK_ROWS), cdiv(call.columns, widest)
     while groups * down * across < wanted:
         if rows / down > call.columns / across:
-            down *= 2
+            down += 1
         else:
-            across *= 2
+            across += 1
+    if wanted > 1 and down * groups == 1:
+        across = round_up(across, min(wanted, library.thread_count()))
     together = call.tile.width if call.left_layout.depth_first else ROWS
     block_rows = round_up(cdiv(rows, down), together)
     block_columns = round_up(cdiv(call.columns, across), call.tile.width)

@@ -1,4 +1,4 @@
-"""Norms, activations and the loss, each in one pass over memory."""
+"""Norms, rotations, activations and the loss, each in one pass over memory."""
 
 import functools
 from typing import Any
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ...core.arithmetic import cdiv
-from .calls import Activation, CrossEntropy, Norm
+from .calls import Activation, CrossEntropy, Norm, Rotation
 from .launch import InPlace, floats, launch
 
 _ELEMENTS_IN_A_TASK = 2**13
@@ -38,6 +38,29 @@ def _norm_backward(centered: bool, epsilon: float, saved: Any, outer: jax.Array)
 
 
 norm.defvjp(lambda *inputs: (norm(*inputs), inputs[2:]), _norm_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def rotate(direction: float, x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    """`x` is [batch, time, heads, size], and the tables [batch or 1, time, 1, size / 2]."""
+    batch, length, heads, size = x.shape
+    sizes = batch * length, len(cos) * length, heads, size // 2
+    call = Rotation(
+        x, cos, sin, floats(*x.shape), *sizes, cdiv(_ELEMENTS_IN_A_TASK, heads * size), direction
+    )
+    return launch("rows.rotation", cdiv(call.tokens, call.block), call)[0]
+
+
+def _rotate_backward(direction: float, saved: Any, outer: jax.Array) -> tuple[Any, ...]:
+    """The tables get a gradient too, as angles may be learned. XLA drops it where they are not."""
+    x, cos, sin = saved
+    (first, second), (d_first, d_second) = (jnp.split(each, 2, axis=-1) for each in (x, outer))
+    shares = d_first * first + d_second * second, direction * (d_second * first - d_first * second)
+    summed = (2,) if len(cos) == len(x) else (0, 2)
+    return rotate(-direction, outer, cos, sin), *(s.sum(summed, keepdims=True) for s in shares)
+
+
+rotate.defvjp(lambda *inputs: (rotate(*inputs), inputs[1:]), _rotate_backward)
 
 
 def _activate(slopes: tuple[float, float], x: jax.Array, factor: Any, outer: Any = None) -> Any:

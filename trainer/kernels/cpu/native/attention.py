@@ -89,12 +89,18 @@ def gather(call: int, side: int, row: int, head: int, first: int, count: int, ta
             source, factor = pool.data + token * size * item, _float(1)
             if pool.token_scales:
                 factor = total(load_bfloat16(pool.token_scales + 2 * token, 1))
+            own = target + 4 * done * size
+            done += 1
+            if item == 4 and size % LANES == 0:
+                for n in range(0, 4 * size, 4 * LANES):
+                    prefetch(source + n + 4 * skip)
+                    store(own + n, load(source + n, LANES), LANES)
+                continue
             for n in range(0, size, LANES):
                 prefetch(source + item * (n + skip))
                 x = load_any(source + item * n, item, size - n) * factor
                 x = x * load(channels + 4 * n, size - n) if pool.channel_scales else x
-                store(target + 4 * (done * size + n), x, size - n)
-            done += 1
+                store(own + 4 * n, x, size - n)
 
 
 @helper

@@ -25,7 +25,7 @@ from .vectors import (
 
 # Scratch memory holds the left operand's block, a panel, its rows before they are transposed, and
 # results that are narrower than a vector. Rows lie an odd number of cache lines apart.
-_WIDEST = 64
+_WIDEST, _CLOSE_ROWS = 64, 8192
 _PACKED_ROW = 8 * MOST_STEPS + 64
 _PANEL = MOST_BLOCK_ROWS * _PACKED_ROW
 _UNTURNED = _PANEL + 4 * _WIDEST * (MOST_STEPS + 4)
@@ -56,12 +56,28 @@ class LoadedTile(NamedTuple):
 _read_tile, _read_product = reader(LoadedTile), reader(Product)
 
 
+@helper
+def _is_plain(source: Operand, form: int, count: int) -> bool:
+    """The commonest case, which has a loop without conditions."""
+    return source.item_size == 4 and form == FLOAT32 and count % LANES == 0
+
+
 @routine
 def pack_rows(source: Operand, rows: int, depth: int, form: int, target: int, stride: int) -> None:
     """Each row is filled up with zeros to whole vectors."""
-    size = source.item_size
+    size, is_plain = source.item_size, _is_plain(source, form, depth)
     for row in range(rows):
-        start, packed, factor = source.address + row * source.stride, target + row * stride, 1.0
+        start, packed, factor = (
+            source.address + row * source.stride,
+            target + row * stride,
+            vector(1.0),
+        )
+        ahead = start + 4 * source.stride * (rows > 4)
+        if is_plain:
+            for n in range(0, 4 * depth, 4 * LANES):
+                prefetch(ahead + n)
+                store(packed + n, load(start + n, LANES), LANES)
+            continue
         if form == INT16:
             top, zero = vector(1e-30), vector(0.0)
             for n in range(0, depth, LANES):
@@ -69,9 +85,9 @@ def pack_rows(source: Operand, rows: int, depth: int, form: int, target: int, st
                 top, zero = maximum(maximum(x, 0.0 - x), top), zero + x * 0.0
             # `zero` carries a NaN, which whole numbers cannot.
             set_float(packed + ROW_SCALE, largest(top) / 32767 + total(zero))
-            factor = 32767 / largest(top)
+            factor = vector(32767 / largest(top))
         for n in range(0, depth, LANES):
-            prefetch(start + 4 * source.stride + size * n)
+            prefetch(ahead + size * n)
             x = load_any(start + size * n, size, depth - n)
             if form == INT16:
                 store_int16(packed + 2 * n, x * factor)
@@ -84,10 +100,17 @@ def pack_rows(source: Operand, rows: int, depth: int, form: int, target: int, st
 @routine
 def pack_steps(source: Operand, count: int, depth: int, form: int, target: int, width: int) -> None:
     """A panel, from `count` columns of an operand that has the depth first."""
-    size, per_step = source.item_size, 2 if form == BFLOAT16 else 1
+    size, per_step, count = source.item_size, 2 if form == BFLOAT16 else 1, min(count, width)
+    if _is_plain(source, form, count):
+        for k in range(depth):
+            for n in range(0, 4 * count, 4 * LANES):
+                place = source.address + k * source.stride + n
+                prefetch(place + 4 * width)
+                store(target + 4 * k * width + n, load(place, LANES), LANES)
+        return
     for k in range(0, depth, per_step):
         start = source.address + k * source.stride
-        for n in range(0, width, LANES):
+        for n in range(0, count, LANES):
             place = start + size * n
             prefetch(place + size * width)
             x = load_any(place, size, count - n)
@@ -133,8 +156,10 @@ def multiply(
     all_steps = _cdiv(depth, per_step)
     blocks = _cdiv(all_steps, MOST_STEPS)
     block_steps = _cdiv(all_steps, blocks)
-    # Packing repays itself over several panels.
-    in_place = tile.right == FLOAT32 and left.item_size == 4 and columns <= 64
+    # Packing repays itself over several panels, unless the rows lie close together as they are.
+    is_close = not left.depth_first and left.stride <= _CLOSE_ROWS and left.stride % 4096
+    in_place = tile.left == FLOAT32 and left.item_size == 4 and depth % per_step == 0
+    in_place = in_place and (columns <= 64 or is_close != 0)
     # The next panel of a packed matrix is fetched bit by bit, while this one meets all the rows.
     ahead = _cdiv(min(64, width * 2 if tile.right == INT8 else 64), _cdiv(rows, ROWS))
     ahead = ahead if right.block_stride else 0
@@ -149,7 +174,9 @@ def multiply(
         place, together = (scratch, packed_row, left_step), rows
         if in_place:
             place = (
-                (own.address, 4, own.stride) if own.depth_first else (own.address, own.stride, 4)
+                (own.address, 4, own.stride)
+                if own.depth_first
+                else (own.address, own.stride, left_step)
             )
         elif own.depth_first:
             place, together = (scratch, 4, 4 * width), width
@@ -227,8 +254,10 @@ def product(call: int, task: int, scratch: int) -> None:
         return
     left = moved(_operand(p.left, p.left_layout, group), row, start)
     right = moved(_operand(p.right, p.right_layout, group), column, start)
-    multiply(p.tile, left, right, out, stride, rows, count, depth, p.accumulates, scratch)
     scales = p.column_scales + 4 * (group * p.columns + column)
+    for m in range(0, count if p.column_scales else 0, LANES):
+        prefetch(scales + 4 * m)
+    multiply(p.tile, left, right, out, stride, rows, count, depth, p.accumulates, scratch)
     for n in range(rows if p.column_scales else 0):
         for m in range(0, count, LANES):
             place = out + n * stride + 4 * m

@@ -1,15 +1,16 @@
-"""Kernels that take each row, or each element, by itself: norms, activations and the loss."""
+"""Kernels that take each row, or each element, by itself: norms, rotations, activations, the loss."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from ..calls import Activation, CrossEntropy, Norm
+from ..calls import Activation, CrossEntropy, Norm, Rotation
 from .language import float_at, int32_at, invoke, reader, routine, set_float
 from .vectors import LANES, between, exp, largest, load, maximum, store, total, vector
 
 _read_norm, _read_activation, _read_loss = map(reader, (Norm, Activation, CrossEntropy))
+_read_rotation = reader(Rotation)
 _float: Any = np.float32
 
 
@@ -49,6 +50,23 @@ def norm(call: int, task: int, scratch: int) -> None:
             y = (load(x + at, count) - mean) * factor
             outer = load(d_out + at, count) * load(p.scale + at, count)
             store(out + at, (outer - shift - y * slope) * factor, count)
+
+
+@routine
+def rotation(call: int, task: int, scratch: int) -> None:
+    p = _read_rotation(call)
+    half = p.half
+    for token in range(task * p.block, min((task + 1) * p.block, p.tokens)):
+        angles = 4 * half * (token % p.period)
+        for n in range(0, half, LANES):
+            count = half - n
+            cos = load(p.cos + angles + 4 * n, count)
+            sin = load(p.sin + angles + 4 * n, count) * p.direction
+            for head in range(token * p.heads, (token + 1) * p.heads):
+                at = 8 * half * head + 4 * n
+                first, second = load(p.x + at, count), load(p.x + at + 4 * half, count)
+                store(p.out + at, first * cos - second * sin, count)
+                store(p.out + at + 4 * half, second * cos + first * sin, count)
 
 
 @routine
