@@ -67,8 +67,8 @@ def einsum(spec: str, left: Any, right: Any, dtype: str, onto: Any = None) -> ja
 
 
 def through(rows: jax.Array, matrix: Any, dtype: str, bounds: Any = None) -> jax.Array:
-    """[n, in] through a matrix [out, in], which may be packed. With `bounds`, it may be a stack with
-    a matrix for each group of rows. Rows outside all groups are left unwritten."""
+    """[n, in] through a matrix [out, in], which may be packed. With `bounds`, it may be a stack
+    with a matrix for each group of rows. Rows outside all groups are left unwritten."""
     *stack, columns, depth = matrix.shape
     if isinstance(matrix, PackedMatrix) and (matrix.dtype, dtype) == ("float32", "bfloat16"):
         matrix = matrix.astype(dtype)
@@ -116,15 +116,17 @@ def _run(call: Product) -> jax.Array:
     terms = (rows * (1 if is_ragged else groups) + groups * _ROWS_AS_COSTLY_AS_A_FETCH) * depth
     # With few rows the weights' way from memory is the cost, and long runs of them come faster.
     each, widest = (1, _BLOCK_COLUMNS * 8) if rows <= _FEW_ROWS else (4, _BLOCK_COLUMNS)
-    wanted = min(terms * call.columns // _LEAST_TERMS_IN_A_TASK, library.thread_count() * each)
+    threads = library.thread_count()
+    wanted = min(terms * call.columns // _LEAST_TERMS_IN_A_TASK, threads * each)
     down, across = cdiv(rows, _BLOCK_ROWS), cdiv(call.columns, widest)
-    while groups * down * across < wanted:
+    # A last round that leaves threads idle matters only if the rounds are few.
+    while (tasks := groups * down * across) < wanted or (
+        threads <= wanted and tasks < 8 * threads and tasks % threads
+    ):
         if rows / down > call.columns / across:
             down += 1
         else:
             across += 1
-    if wanted > 1 and down * groups == 1:
-        across = round_up(across, min(wanted, library.thread_count()))
     together = call.tile.width if call.left_layout.depth_first else ROWS
     block_rows = round_up(cdiv(rows, down), together)
     block_columns = round_up(cdiv(call.columns, across), call.tile.width)

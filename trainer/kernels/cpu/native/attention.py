@@ -7,7 +7,8 @@ import numpy as np
 
 from ..calls import MOST_HEAD_DIM, MOST_QUERIES, SCRATCH_BYTES, Attention, AttentionGradient
 from .language import float_at, helper, int32_at, invoke, prefetch, reader, routine, set_float
-from .products import SCRATCH_USED, Operand, multiply
+from .packing import Operand
+from .products import SCRATCH_USED, multiply
 from .vectors import (
     LANES,
     between,

@@ -18,8 +18,8 @@ I8, I16, I32, I64, F32 = *(ir.IntType(bits) for bits in (8, 16, 32, 64)), ir.Flo
 INT, FLOAT, NONE = types.int64, types.float32, types.void
 OPTIONS = {"error_model": "numpy", "_nrt": False}
 
-helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
-"""Decorates a function that is compiled into each routine that calls it."""
+helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **OPTIONS)
+"""Decorates a function that is compiled into each place that calls it."""
 
 
 def primitive(signature: Any) -> Callable[[Any], Any]:

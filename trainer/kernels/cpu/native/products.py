@@ -4,23 +4,15 @@ from typing import Any, NamedTuple
 
 from ..calls import MOST_BLOCK_ROWS, Product
 from ..tiles import BFLOAT16, FLOAT32, INT8, INT16, MOST_STEPS, ROWS
-from .language import helper, int32_at, invoke, prefetch, reader, routine, set_float
+from .language import helper, int32_at, invoke, prefetch, reader, routine
+from .packing import Operand, pack_rows, pack_steps
 from .tile import ROW_SCALE
 from .vectors import (
     LANES,
     copy,
-    largest,
     load,
-    load_any,
-    maximum,
-    paired,
-    rounded,
     store,
-    store_bfloat16,
-    store_int16,
-    total,
     transpose,
-    vector,
 )
 
 # Scratch memory holds the left operand's block, a panel, its rows before they are transposed, and
@@ -31,16 +23,6 @@ _PANEL = MOST_BLOCK_ROWS * _PACKED_ROW
 _UNTURNED = _PANEL + 4 * _WIDEST * (MOST_STEPS + 4)
 _EDGE = _UNTURNED + _WIDEST * (4 * MOST_STEPS + 64)
 SCRATCH_USED = _EDGE + MOST_BLOCK_ROWS * 4 * _WIDEST
-
-
-class Operand(NamedTuple):
-    """A matrix in memory, as a `Layout` describes it, but in bytes."""
-
-    address: int
-    stride: int
-    item_size: int
-    depth_first: int
-    block_stride: int
 
 
 class LoadedTile(NamedTuple):
@@ -54,73 +36,6 @@ class LoadedTile(NamedTuple):
 
 
 _read_tile, _read_product = reader(LoadedTile), reader(Product)
-
-
-@helper
-def _is_plain(source: Operand, form: int, count: int) -> bool:
-    """The commonest case, which has a loop without conditions."""
-    return source.item_size == 4 and form == FLOAT32 and count % LANES == 0
-
-
-@routine
-def pack_rows(source: Operand, rows: int, depth: int, form: int, target: int, stride: int) -> None:
-    """Each row is filled up with zeros to whole vectors."""
-    size, is_plain = source.item_size, _is_plain(source, form, depth)
-    for row in range(rows):
-        start, packed, factor = (
-            source.address + row * source.stride,
-            target + row * stride,
-            vector(1.0),
-        )
-        ahead = start + 4 * source.stride * (rows > 4)
-        if is_plain:
-            for n in range(0, 4 * depth, 4 * LANES):
-                prefetch(ahead + n)
-                store(packed + n, load(start + n, LANES), LANES)
-            continue
-        if form == INT16:
-            top, zero = vector(1e-30), vector(0.0)
-            for n in range(0, depth, LANES):
-                x = load_any(start + size * n, size, depth - n)
-                top, zero = maximum(maximum(x, 0.0 - x), top), zero + x * 0.0
-            # `zero` carries a NaN, which whole numbers cannot.
-            set_float(packed + ROW_SCALE, largest(top) / 32767 + total(zero))
-            factor = vector(32767 / largest(top))
-        for n in range(0, depth, LANES):
-            prefetch(ahead + size * n)
-            x = load_any(start + size * n, size, depth - n)
-            if form == INT16:
-                store_int16(packed + 2 * n, x * factor)
-            elif form == BFLOAT16:
-                store_bfloat16(packed + 2 * n, x)
-            else:
-                store(packed + 4 * n, x if form == FLOAT32 else rounded(x), LANES)
-
-
-@routine
-def pack_steps(source: Operand, count: int, depth: int, form: int, target: int, width: int) -> None:
-    """A panel, from `count` columns of an operand that has the depth first."""
-    size, per_step, count = source.item_size, 2 if form == BFLOAT16 else 1, min(count, width)
-    if _is_plain(source, form, count):
-        for k in range(depth):
-            for n in range(0, 4 * count, 4 * LANES):
-                place = source.address + k * source.stride + n
-                prefetch(place + 4 * width)
-                store(target + 4 * k * width + n, load(place, LANES), LANES)
-        return
-    for k in range(0, depth, per_step):
-        start = source.address + k * source.stride
-        for n in range(0, count, LANES):
-            place = start + size * n
-            prefetch(place + size * width)
-            x = load_any(place, size, count - n)
-            if form == BFLOAT16:
-                prefetch(place + source.stride + size * width)
-                x = paired(x, load_any(place + source.stride, size, (count - n) * (k + 1 < depth)))
-            elif form != FLOAT32:
-                x = rounded(x)
-            store(target + 4 * n, x, LANES)
-        target += 4 * width
 
 
 @helper

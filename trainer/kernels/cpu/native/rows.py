@@ -1,4 +1,4 @@
-"""Kernels that take each row, or each element, by itself: norms, rotations, activations, the loss."""
+"""Kernels that take each row by itself: norms, rotations, activations, the loss."""
 
 import math
 from typing import Any
