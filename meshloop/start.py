@@ -15,6 +15,7 @@ from .trainer.core.errors import unknown
 from .trainer.core.protocols import Assets
 from .trainer.distributed import cluster, processes
 from .trainer.job.folder import Job, Launch, Step
+from .trainer.kernels import target
 
 Model = str | Experiment | type[Experiment]
 Folder = str | os.PathLike[str] | None
@@ -56,6 +57,7 @@ def begin(
     startup.take_usable_memory()
     processes.connect(place, runtime)
     startup.use_compile_cache(runtime)
+    target.allow_cpu_kernels(runtime.cpu_kernels)
     if port := flags.pop("jax_profiler_port", None):
         startup.start_profiler(port)
     if given := [f"--{name}" for name in _FORMAT_FLAGS if flags.pop(name, False)]:

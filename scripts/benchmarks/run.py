@@ -40,6 +40,8 @@ OF_ONE_SIZE: dict[str, Any] = {
     "memory": corpora.memory,
     "context": scaling.context,
     "experts": scaling.experts,
+    "sharing": training.sharing,
+    "idle": serving.idle,
     "pause": serving.pause,
     "endurance": serving.endurance,
 }

@@ -136,6 +136,15 @@ def pause(bench: Bench) -> None:
         print(f"  {name}: longest pause {max(pauses):.2f} s, {speed:,.0f} tokens/s", flush=True)
 
 
+def idle(bench: Bench) -> None:
+    print("\nA server of SmolLM2-135M, for ten seconds after a call")
+    with serving(bench, "--model=hf.Pretrained", f"--fdl.pretrained={SMOLLM}") as server:
+        server.call({"prompt": "A", "max_new_tokens": 20})
+        before = server.metric("process_cpu_seconds_total")
+        time.sleep(10)
+        print(f"  {(server.metric('process_cpu_seconds_total') - before) / 10:.1%} of a core")
+
+
 def endurance(bench: Bench) -> None:
     print(f"\n2,000 calls to lm.Quickstart from {CLIENTS} clients, a fifth of them faulty")
     _, job = bench.meshloop("--model=lm.Quickstart", num_train_steps=0, seq_len=1280)

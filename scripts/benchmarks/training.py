@@ -1,5 +1,6 @@
 """Start-up, training and fine-tuning, beside PyTorch, MaxText, Paxml and PEFT."""
 
+import concurrent.futures
 import functools
 import statistics
 import sys
@@ -18,7 +19,7 @@ from harness import (
     training_speed,
     write_lines,
 )
-from inference import transformers_settings
+from inference import decoded, transformers_settings
 
 SIZES = ("num_layers", "num_heads", "model_dim", "seq_len", "batch_size", "vocab_size")
 # The sizes, the steps of warm-up and the timed steps.
@@ -136,3 +137,18 @@ def lora(bench: Bench) -> None:
         flops_per_token=4 * 135e6,
         warm=False,
     )
+
+
+def sharing(bench: Bench) -> None:
+    print("\nTwo jobs on the same cores: the share of its own speed that each keeps")
+    path = write_lines(bench.scratch / "prompt.jsonl", [{"prompt": "A", "max_new_tokens": 1000}])
+    sizes = dict(zip(SIZES, SHAPES["small"][0], strict=True))
+    jobs: dict[str, Any] = {
+        "one int8 stream": lambda: decoded(bench, path, weight_dtype="int8").speed,
+        "training SMALL": lambda: synthetic(bench, warmup=20, steps=300, **sizes).speed,
+    }
+    for name, job in jobs.items():
+        _, alone = job(), job()
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:
+            both = [pool.submit(job) for _ in range(2)]
+        print(f"  {name}:", " and ".join(f"{x.result() / alone:.0%}" for x in both), flush=True)

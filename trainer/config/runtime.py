@@ -16,6 +16,7 @@ Table = dict[str, tuple[Any, Any]]
 SETTINGS: Table = {
     "cache_dir": (str, ""),
     "compile_cache": (bool, True),
+    "cpu_kernels": (bool, True),
     "tune_allocator": (bool, True),
     "prefetch_batches": (values.Count, 4),
     "follow_timeout_seconds": (values.Positive, 600.0),

@@ -93,6 +93,12 @@ def use(target: Target) -> AbstractContextManager[Any]:
     return _chosen(target)
 
 
+def allow_cpu_kernels(allowed: bool) -> None:
+    """For the whole process."""
+    found = Target.of(jax.local_devices()[0])
+    _chosen.set_global(found.portable() if found.is_cpu and not allowed else None)
+
+
 def resolve_dtype(dtype: str) -> str:
     """`auto` is bfloat16 where the hardware has it."""
     if dtype != "auto":

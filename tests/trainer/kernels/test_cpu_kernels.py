@@ -9,6 +9,7 @@ from kernel_support import normal
 from meshloop.trainer.kernels import target, tuning
 from meshloop.trainer.kernels.activations import activate
 from meshloop.trainer.kernels.attention import attention
+from meshloop.trainer.kernels.cpu.launch import untouched_zeros
 from meshloop.trainer.kernels.cpu.tiles import INSTRUCTION_SETS
 from meshloop.trainer.kernels.grouped_matmul import mix_experts
 from meshloop.trainer.kernels.masks import AttentionMask
@@ -194,6 +195,12 @@ def test_activations(seed):
     exact = {"silu": jax.nn.silu, "gelu_tanh": jax.nn.gelu}[name](x)
     np.testing.assert_allclose(ours, exact, rtol=1e-6, atol=1e-6)
     assert_as_the_reference(lambda *a: activate(name, *a), x, factor, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("size", [1, 4096, 50_001])
+def test_untouched_zeros(size):
+    with guarded(target.current().instruction_set):
+        assert not untouched_zeros((size,), np.float32).any()
 
 
 @seeds(3)

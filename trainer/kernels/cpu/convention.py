@@ -1,4 +1,4 @@
-"""XLA's calling convention for foreign functions, as far as the kernels rely on it."""
+"""How the kernels are called: XLA's convention for foreign functions, and our own additions."""
 
 import ctypes
 import functools
@@ -10,6 +10,20 @@ import jax
 
 NUMBER, ARGUMENT, RESULT, ENTRY = range(4)
 """What a field of a kernel's call stands for. An entry is one of the library's table."""
+
+SHARED_AT = {
+    name: 128 * place  # Each has its own cache line, and the one that is fetched with it.
+    for place, name in enumerate(
+        ("lock", "job", "unclaimed", "unfinished", "sleepers", "key", "metadata", "table")
+    )
+}
+"""Places in the memory through which the threads agree."""
+
+
+def symbol(name: str | tuple[int, ...]) -> str:
+    """Of a routine, or of a tile."""
+    return "meshloop." + (name if isinstance(name, str) else "tile_" + "_".join(map(str, name)))
+
 
 _WORD, _INT = ctypes.c_int64, ctypes.c_int32
 _STRUCTS: dict[str, Any] = {}

@@ -11,7 +11,7 @@ import numpy as np
 
 from . import library
 from .calls import Zeros
-from .convention import ARGUMENT, ENTRY, NUMBER, RESULT
+from .convention import ARGUMENT, ENTRY, NUMBER, RESULT, symbol
 from .tiles import Tile
 
 _KERNELS = (
@@ -61,7 +61,7 @@ def launch(kernel: str, tasks: int, call: tuple[Any, ...]) -> Any:
             words += ARGUMENT, len(operands)
     header = np.array([_kernel_entry(kernel), tasks, len(words) // 2, *words], np.int64)
     run = jax.ffi.ffi_call(
-        library.symbol(kernel), results, input_output_aliases=aliases, vmap_method="sequential"
+        symbol(kernel), results, input_output_aliases=aliases, vmap_method="sequential"
     )
     return run(header.view(np.int32), *operands)
 
@@ -77,7 +77,7 @@ def _kernel_entry(kernel: str) -> int:
     place = 8 * _KERNELS.index(kernel)
     library.set_entry(place, library.address_of(kernel))
     handler = jax.ffi.pycapsule(ctypes.c_void_p(library.address_of("threads.handle")))
-    jax.ffi.register_ffi_target(library.symbol(kernel), handler, platform="cpu")
+    jax.ffi.register_ffi_target(symbol(kernel), handler, platform="cpu")
     library.start_threads()
     return place
 

@@ -19,14 +19,9 @@ from etils import epath
 
 from ...core import console, files
 from . import convention
+from .convention import SHARED_AT, symbol
 from .tiles import Tile
 
-SHARED_AT = {
-    name: 128 * place  # A cache line apart, and its neighbour too.
-    for place, name in enumerate(
-        ("lock", "job", "unclaimed", "unfinished", "sleepers", "key", "metadata", "table")
-    )
-}
 _SHARED_BYTES = 2**16
 _LONGEST_WAIT = 60
 
@@ -38,14 +33,6 @@ _lock = threading.RLock()
 def use_cache(folder: pathlib.Path | None) -> None:
     global _folder
     _folder = folder
-
-
-def symbol(name: str | Tile) -> str:
-    return "meshloop_" + "_".join(map(str, name if isinstance(name, Tile) else name.split(".")))
-
-
-def loaded() -> list[str]:
-    return [name for name in _addresses if isinstance(name, str)]
 
 
 def address_of(name: str | Tile) -> int:
@@ -159,7 +146,7 @@ def _llvm() -> Any:
 
 @functools.cache
 def _shared() -> int:
-    """The memory through which the threads agree. It is never freed either."""
+    """The address of the threads' shared memory, which is never freed either."""
     libc = ctypes.CDLL(None)
     libc.calloc.restype = ctypes.c_void_p
     address, answer = libc.calloc(_SHARED_BYTES, 1), convention.metadata()

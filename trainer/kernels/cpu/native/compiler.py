@@ -6,7 +6,7 @@ from typing import Any
 
 from llvmlite import binding as llvm
 
-from .. import library
+from ..convention import symbol
 from ..tiles import Tile
 from . import tile
 
@@ -14,17 +14,19 @@ from . import tile
 def compile_routine(name: str | Tile, machine: Any) -> tuple[list[str], bytes]:
     """The routines that it calls, and its code."""
     if isinstance(name, Tile):
-        return [], assemble(tile.module(name, library.symbol(name)), library.symbol(name), machine)
+        return [], machine.emit_object(
+            optimized(tile.module(name, symbol(name)), symbol(name), machine)
+        )
     module, function = name.split(".")
     compiled = getattr(importlib.import_module(f".{module}", __package__), function).compile()
-    text = compiled.inspect_llvm().replace(compiled.native_name, library.symbol(name))
+    text = compiled.inspect_llvm().replace(compiled.native_name, symbol(name))
     # A kernel never raises, so the code through which Numba would tell Python can go.
     text = re.sub(r"(?m)^declare (.* @(Py|numba_)\w+\(.*\)).*", r"define \1 { unreachable }", text)
-    needs = [other for other in library.loaded() if f"@{library.symbol(other)}(" in text]
-    return needs, assemble(text, library.symbol(name), machine)
+    needs = re.findall(r"(?m)^declare .* @meshloop\.([\w.]+)\(", text)
+    return needs, machine.emit_object(optimized(text, symbol(name), machine))
 
 
-def assemble(text: str, entry: str, machine: Any) -> bytes:
+def optimized(text: str, entry: str, machine: Any) -> Any:
     """Keeps only what `entry` uses, so that nothing refers to Numba or to Python."""
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -35,4 +37,4 @@ def assemble(text: str, entry: str, machine: Any) -> bytes:
     options.loop_unrolling = options.loop_vectorization = False
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
-    return machine.emit_object(module)
+    return module

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .. import library
+from ..convention import symbol
 
 I8, I16, I32, I64, F32 = *(ir.IntType(bits) for bits in (8, 16, 32, 64)), ir.FloatType()
 INT, FLOAT, NONE = types.int64, types.float32, types.void
@@ -59,8 +59,9 @@ def routine(function: Any) -> Any:
 
     @functools.wraps(function, assigned=("__name__",))
     def emit(builder: Any, *values: Any) -> Any:
-        library.address_of(name)
-        return call(builder, library.symbol(name), I64, *values)
+        if not binding.address_of_symbol(symbol(name)):  # For Numba's own copy, which never runs.
+            binding.add_symbol(symbol(name), 1)
+        return call(builder, symbol(name), I64, *values)
 
     first = inspect.Parameter("builder", inspect.Parameter.POSITIONAL_ONLY)
     parameters = [first, *inspect.signature(function).parameters.values()]
@@ -166,7 +167,7 @@ def swap_float_mode(builder: Any, mode: Any) -> Any:
 
 @primitive(INT())
 def shared_memory(builder: Any) -> Any:
-    """The address of `library.SHARED`."""
-    name = library.symbol("shared")
+    """The address that `SHARED_AT` counts from."""
+    name = symbol("shared")
     variable = builder.module.globals.get(name) or ir.GlobalVariable(builder.module, I64, name)
     return builder.ptrtoint(variable, I64)

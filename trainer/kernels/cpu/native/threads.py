@@ -5,8 +5,7 @@ for tasks that are under way, never for a thread that another process has pushed
 """
 
 from ..calls import SCRATCH_BYTES
-from ..convention import ARGUMENT, ENTRY, OFFSETS, RESULT
-from ..library import SHARED_AT
+from ..convention import ARGUMENT, ENTRY, OFFSETS, RESULT, SHARED_AT
 from .language import (
     add_to_word,
     cycles,
