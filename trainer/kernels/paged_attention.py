@@ -110,7 +110,7 @@ def reference(
         return new_best, total * fade + probs.sum(-1, keepdims=True), mixed * fade + added
 
     def add_block(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        distance, bias = positions[..., None] - index * block - jnp.arange(block), 0
+        distance, bias = positions[..., None] - index * block - jnp.arange(block), jnp.zeros(())
         if mask.bias is not None:
             bias = jnp.moveaxis(mask.bias_at(distance).reshape(kv_heads, -1, *distance.shape), 1, 3)
         key, value = (

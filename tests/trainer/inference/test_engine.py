@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 from meshloop.trainer.core.axes import AXES
-from meshloop.trainer.inference import capacity, runner
+from meshloop.trainer.inference import capacity
 from meshloop.trainer.inference.generator import TextGenerator
 from meshloop.trainer.inference.settings import EngineSettings, Sampling
 from meshloop.trainer.kernels import target
@@ -17,7 +17,7 @@ from meshloop.trainer.serving.worker import Order, Worker
 from support import logits_of, random_decoder
 from text_support import BYTES
 
-from meshloop import Decoder, Engine
+from meshloop import Engine
 
 MESH = jax.sharding.Mesh(np.array(jax.devices()[:1]).reshape([1] * len(AXES)), AXES)
 _STEM = np.random.default_rng(0).integers(0, 256, 130).tolist()
@@ -103,9 +103,8 @@ def test_a_step_copies_neither_pages_nor_int8_weights():
     """What makes decoding fast on the CPU, which a new XLA could undo without a word."""
     model, params = random_decoder(num_layers=1, head_dim=64, num_heads=16, model_dim=1024)
     made = Engine(model, params, MESH, EngineSettings(decode_slots=8, weight_dtype="int8"))
-    x, context = made._runner._start(made.params.outer, *made._batcher.arrays([], 8, 1), None)
-    inputs = made.params.blocks[0], made.init_decode_state().pools[0], x, context
-    compiled = made._runner._blocks[0].lower(*inputs).compile()
+    inputs = made.params, made.init_decode_state().pools, *made._batcher.arrays([], 8, 1), None
+    compiled = made._runner.forward.lower(*inputs).compile()
     gathered_keys = 8 * 16 * 64 * 64 * 4
     assert compiled.memory_analysis().temp_size_in_bytes < gathered_keys / 2
 
@@ -140,10 +139,8 @@ def test_an_accelerators_forms_give_the_same_tokens(monkeypatch):
     assert_greedy(kind, generate(generator_for(kind, decode_context=159, decode_slots=1)))
 
 
-def test_a_growing_pool_and_fused_layers_change_nothing(monkeypatch):
+def test_a_growing_pool_changes_nothing(monkeypatch):
     monkeypatch.setattr(capacity, "_FIRST_CPU_POOL_BYTES", 1)
-    monkeypatch.setattr(runner, "ModelRunner", runner.ModelRunner.__wrapped__)
-    monkeypatch.setattr(Decoder, "overrides", lambda self, method: method == "__call__")
     generator = generator_for(decode_slots=1)
     assert_greedy("llama", generate(generator))
     assert generator.schedulers[0].state.pools[0]["attention"]["keys"].num_pages > 1

@@ -1,7 +1,6 @@
 import dataclasses
 import functools
 import math
-import re
 
 import fiddle as fdl
 import jax
@@ -11,7 +10,7 @@ from meshloop.configs import lm
 from meshloop.trainer.config.runtime import make_runtime
 from meshloop.trainer.core import trees
 from meshloop.trainer.job.session import Session
-from meshloop.trainer.kernels import tuning
+from meshloop.trainer.kernels import target, tuning
 from meshloop.trainer.tasks.steps import train_step
 from support import logits_of, random_decoder
 
@@ -77,13 +76,13 @@ def temporary_bytes(seq_len, **knobs):
     return compiled_step(seq_len, **knobs).memory_analysis().temp_size_in_bytes
 
 
-def test_no_product_of_a_bfloat16_step_is_widened_to_float32():
-    """That would halve its speed on a CPU with native bfloat16, and change no result."""
-    text = compiled_step(256, num_layers=1, dtype="bfloat16").as_text()
-    dtypes = dict(re.findall(r"%(\S+) = (\w+)\[", text))
-    operands = re.findall(r" dot\(%(\S+), %(\S+?)\)", text)
-    assert len(operands) > 20
-    assert {dtypes[name] for pair in operands for name in pair} == {"bf16"}
+@pytest.mark.skipif(not target.current().instruction_set, reason="no kernels here")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_every_product_of_a_step_is_a_kernels(dtype):
+    """One that fell back to XLA would be slower, and change no result."""
+    text = compiled_step(256, num_layers=1, dtype=dtype).as_text()
+    assert text.count('custom_call_target="meshloop.products.product"') > 20
+    assert "meshloop.attention.attention_gradient" in text and " dot(" not in text
 
 
 @pytest.mark.extended

@@ -155,7 +155,7 @@ ENTRY %main (p: s32[]) -> s32[] {
   %loop = (s32[]) while(%p), condition=%test, body=%body, backend_config={"known_trip_count":{"n":"5"}}
   %sum = f32[1000]{0} all-reduce(%p), replica_groups=mesh['a'=8,'b'=2] {'b'}, to_apply=%add
 }
-"""
+"""  # noqa: E501
 
 
 def test_the_bound_counts_every_turn_and_only_the_waiting():

@@ -61,7 +61,7 @@ def paged_attention(
     settings = True, window or _NO_WINDOW, float(scale), dtype
     call = _call(settings, jnp.float32(query), pool(keys), pool(values), len(keys.data))
     starts, ends, table = map(jnp.int32, (positions[:, 0], ends, table))
-    pages = {"page_size": keys.data.shape[2], "num_pages": keys.num_pages}
+    pages: Any = {"page_size": keys.data.shape[2], "num_pages": keys.num_pages}
     return _run(
         call._replace(starts=starts, ends=ends, table=table, table_width=table.shape[1], **pages)
     )[0]

@@ -41,7 +41,7 @@ def launch(kernel: str, tasks: int, call: tuple[Any, ...]) -> Any:
     """`call` is one of those in `calls`. Returns its results, in the order of their fields."""
     operands: list[Any] = []
     results: list[Any] = []
-    aliases, words = {}, []
+    aliases, words = {}, list[int]()
     for field in jax.tree.leaves(call, is_leaf=lambda x: x is None or isinstance(x, Tile)):
         if isinstance(field, InPlace):
             operands.append(field.array)

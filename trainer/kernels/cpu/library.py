@@ -48,7 +48,7 @@ def address_of(name: str | Tile) -> int:
 
 def set_entry(place: int, *words: int) -> None:
     """Compiled programs outlive this process, so they name code by its place in a table."""
-    (ctypes.c_int64 * len(words)).from_address(_shared() + SHARED_AT["table"] + place)[:] = words
+    (ctypes.c_int64 * len(words)).from_address(_shared() + SHARED_AT["table"] + place)[:] = [*words]
 
 
 @functools.cache

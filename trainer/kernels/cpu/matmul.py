@@ -58,7 +58,8 @@ def einsum(spec: str, left: Any, right: Any, dtype: str, onto: Any = None) -> ja
         floats(*shape) if onto is None else InPlace(onto),
         left_layout,
         right_layout,
-        *shape[-2:],
+        shape[-2],
+        shape[-1],
         sizes[summed],
         groups=math.prod(shape[:-2]),
         accumulates=onto is not None,
@@ -85,22 +86,18 @@ def through(rows: jax.Array, matrix: Any, dtype: str, bounds: Any = None) -> jax
 def gradients_through(
     rows: jax.Array, stack: jax.Array, dtype: str, bounds: jax.Array, outer: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Those of `rows` and `stack`, for `through` with groups."""
+    """Those of float32 `rows` and of `stack`, for `through` with groups."""
     groups, columns, depth = stack.shape
 
-    def run(out: Any, left: Any, right: Any, *sizes: int, splits: bool) -> jax.Array:
-        (left, first), (right, second) = _stored(left, splits), _stored(right, True)
-        layouts = (
-            first._replace(group_stride=0),
-            second._replace(group_stride=0) if splits else second,
-        )
-        call = Product(tile_for(dtype), left, right, floats(*out.shape), *layouts, *sizes, groups)
-        return _run(call._replace(bounds=bounds, splits_depth=splits))
-
-    return (
-        run(rows, outer, stack, len(rows), depth, columns, splits=False),
-        run(stack, outer, rows, columns, depth, len(rows), splits=True),
+    tile, (stack, by_group) = tile_for(dtype), _stored(stack, True)
+    layouts, sizes = (Layout(columns, 4, False, 0), by_group), (len(rows), depth, columns)
+    d_rows = Product(tile, outer, stack, floats(*rows.shape), *layouts, *sizes, groups, bounds)
+    layouts, sizes = (
+        (Layout(columns, 4, True, 0), Layout(depth, 4, True, 0)),
+        (columns, depth, len(rows)),
     )
+    d_stack = Product(tile, outer, rows, floats(*stack.shape), *layouts, *sizes, groups, bounds)
+    return _run(d_rows), _run(d_stack._replace(splits_depth=True))
 
 
 def _stored(x: jax.Array, depth_first: bool) -> tuple[jax.Array, Layout]:

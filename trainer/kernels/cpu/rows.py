@@ -77,7 +77,7 @@ def self_gated(slopes: tuple[float, float], x: jax.Array, factor: Any) -> jax.Ar
 
 self_gated.defvjp(
     lambda *inputs: (self_gated(*inputs), inputs[1:]),
-    lambda slopes, saved, outer: (*_activate(slopes, *saved, outer), None)[:2],
+    lambda slopes, saved, outer: (*_activate(slopes, saved[0], saved[1], outer), None)[:2],
 )
 
 

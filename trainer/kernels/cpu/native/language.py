@@ -16,9 +16,11 @@ from ..convention import symbol
 
 I8, I16, I32, I64, F32 = *(ir.IntType(bits) for bits in (8, 16, 32, 64)), ir.FloatType()
 INT, FLOAT, NONE = types.int64, types.float32, types.void
-OPTIONS = {"error_model": "numpy", "_nrt": False}
+OPTIONS: Any = {"error_model": "numpy", "_nrt": False}
 
-helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **OPTIONS)
+_WITHOUT_WRAPPERS: Any = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+helper: Any = numba.njit(forceinline=True, **_WITHOUT_WRAPPERS, **OPTIONS)
 """Decorates a function that is compiled into each place that calls it."""
 
 
@@ -80,7 +82,7 @@ def reader(record: Any) -> Any:
             offsets = iter(range(0, 2**10, 8))
 
             def read(kind: Any) -> Any:
-                if isinstance(kind, types.BaseTuple):
+                if hasattr(kind, "fields"):
                     return context.make_tuple(builder, kind, [read(part) for part in kind])
                 address = builder.add(arguments[0], I64(next(offsets)))
                 return builder.load(at(builder, address, context.get_value_type(kind)))
@@ -92,8 +94,7 @@ def reader(record: Any) -> Any:
     return intrinsic(typed)
 
 
-@intrinsic
-def invoke(_: Any, function: Any, arguments: Any) -> Any:
+def _invoke(_: Any, function: Any, arguments: Any) -> Any:
     """Calls a C function of whole numbers, given by its name or its address."""
     if isinstance(function, types.UnicodeType):
         return None  # Numba then tries again with the name as a constant.
@@ -109,6 +110,9 @@ def invoke(_: Any, function: Any, arguments: Any) -> Any:
         )
 
     return INT(function, arguments), generate
+
+
+invoke: Any = intrinsic(_invoke)
 
 
 @primitive(INT(INT))

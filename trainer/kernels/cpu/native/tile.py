@@ -92,6 +92,8 @@ class _Emitter:
             columns = self.place(given["panel"], step, self.step_bytes)
             # A step that is widened takes two turns, one for each of a pair.
             for half in range(self.tile.per_step if self.is_widened else 1):
+                if half:  # It reads the step again, since the registers have no room to keep it.
+                    b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
                 right = [
                     self.right(self.place(columns, n, self.vector_bytes), half)
                     for n in range(vectors)

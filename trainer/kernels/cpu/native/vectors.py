@@ -213,8 +213,8 @@ def transpose(builder: Any, source: Any, stride: Any, target: Any, width: Any) -
         return builder.load(at(builder, address, ir.VectorType(F32, 4)), align=1)
 
     def quarters(first: int) -> Any:
-        halves = (shuffled(row(first + n), row(first + n + 4), range(8)) for n in (0, 8))
-        return shuffled(*halves, range(LANES))
+        low, high = (shuffled(row(first + n), row(first + n + 4), range(8)) for n in (0, 8))
+        return shuffled(low, high, range(LANES))
 
     def zipped(a: Any, b: Any, *order: int) -> Any:
         return shuffled(a, b, [start + n for start in range(0, LANES, 4) for n in order])
