@@ -90,11 +90,11 @@ def _dispatch(arguments: list[str], before_a_loop: Callable[[], None]) -> int:
     runtime = make_runtime(None if command.mode == "launch" else command.runtime)
     if command.mode in (*flags.LOOPS, "serve", "export", "verify"):
         before_a_loop()
-    if runtime.tune_allocator and command.mode not in ("decode", "decode_once", "serve"):
-        startup.tune_allocator()
     is_fresh = "jax" not in sys.modules
     if command.mode == "verify" and is_fresh:
         os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    if runtime.tune_allocator:  # Decoding frees more in loading than its steps ever ask for.
+        startup.tune_allocator(command.mode not in ("decode", "decode_once", "serve"))
     from . import registry
 
     for module in given.pop("module", ()):

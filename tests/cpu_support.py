@@ -63,7 +63,7 @@ def _emulating(kind, name):
 
 def _guarded(array, at_the_end):
     room = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, room + 2 * GUARD), np.uint8)
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * GUARD, mmap.MAP_PRIVATE), np.uint8)
     for start in (0, GUARD + room):
         assert not _libc.mprotect(ctypes.c_void_p(memory.ctypes.data + start), GUARD, 0)
     start = GUARD + (room - array.nbytes) * at_the_end

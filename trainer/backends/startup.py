@@ -18,12 +18,18 @@ from ..core.files import digest
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 
-def tune_allocator() -> None:
-    """Makes glibc keep freed memory. XLA on the CPU asks for its scratch memory at
-    every step, and otherwise pays a page fault for each 4 kB of it, every time."""
+def tune_allocator(keeps_freed: bool = True) -> None:
+    """Makes glibc keep freed memory. XLA on the CPU asks for its scratch memory at every step, and
+    otherwise pays a page fault for each 4 kB of it, every time. Only the first thread's heap keeps
+    large blocks, so programs run on that thread."""
     has_plugin = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
     may_accelerate = has_plugin and os.environ.get("JAX_PLATFORMS") != "cpu"
     if may_accelerate or platform.libc_ver()[0] != "glibc":
+        return
+    import jax
+
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    if not keeps_freed:
         return
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)

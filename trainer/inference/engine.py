@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from ..core.arithmetic import cdiv
 from ..core.errors import UserError
 from ..core.protocols import TakesImages, Tree
-from ..kernels.cpu.packed import has_packed
+from ..kernels import tuning
 from ..kernels.quantized import scale_for
 from ..layers.stack import map_stores, stores_of
 from ..models.decoder import Decoder, InputEmbeddings
@@ -69,7 +69,7 @@ class Engine:
         self._runner, self.params = for_decoding(model, params, mesh, settings, self.context)
         most_generated = self.num_slots * (1 + settings.speculative_tokens)
         self._batcher = Batcher(
-            self.context, self.page_size, most_generated, has_packed(self.params)
+            self.context, self.page_size, most_generated, tuning.packs_weights(mesh.size)
         )
         self.prefill_row = self._batcher.chunk
         batches = 1 if serves else _PREFILLS_AT_ONCE

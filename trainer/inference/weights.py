@@ -1,16 +1,17 @@
 """A decoder's weights, in the form in which the engine holds them."""
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
 import jax
+from flax import struct
 from jax.sharding import Mesh
 
 from ..core import trees
 from ..core.protocols import Tree
 from ..kernels import tuning
-from ..kernels.cpu.packed import has_packed
-from ..kernels.quantized import has_quantized
+from ..kernels.quantized import has_quantized, is_quantized
 from ..models.decoder import Decoder, SplitParams
 from .runner import runner_for
 from .settings import EngineSettings
@@ -32,11 +33,13 @@ def weight_form(model: Decoder, params: Tree, settings: EngineSettings) -> str:
 def for_decoding(
     model: Decoder, params: Tree, mesh: Mesh, settings: EngineSettings, context: int
 ) -> tuple[Any, SplitParams]:
-    """The programs, and the weights that they take."""
+    """The programs, and the weights that they take. `params` may come from a `Packer`."""
+    if isinstance(params, Packed):
+        return runner_for(model.for_decoding(context, params.is_merged), mesh), params.weights
     form, packs = weight_form(model, params, settings), tuning.packs_weights(mesh.size)
     runner = runner_for(model.for_decoding(context, form == "merged"), mesh)
     is_plain = form == "merged" and not model.config.lora_rank and settings.weight_dtype == "auto"
-    if has_packed(params) or (is_plain and not packs):
+    if is_plain and not packs:
         return runner, model.split_params(params)
     convert = runner_for(model, mesh).convert
     return runner, converted(model, params, lambda own, block: convert(own, form, block, packs))
@@ -49,34 +52,36 @@ def converted(model: Decoder, params: Tree, convert: Callable[[Tree, Any], Tree]
     return SplitParams(convert(outer, None), own)
 
 
-def packer(model: Any, layout: Tree, settings: EngineSettings, devices: int) -> Any:
-    """A function that packs a named weight as it is read, so that the floats are never all held.
-    None where weights are not packed, or not one by one."""
-    if not (isinstance(model, Decoder) and tuning.packs_weights(devices)):
-        return None
-    config, form = model.config, weight_form(model, layout, settings)
-    if (
-        has_quantized(layout)
-        or config.precision != "default"
-        or (form == "merged" and config.lora_rank)
-    ):
-        return None
-    blocks, matrices = (
-        dict(zip(config.block_names, config.blocks, strict=True)),
-        model.matrix_names(),
-    )
-    convert = jax.jit(model.convert, static_argnums=(1, 2, 3))
+class Packed(struct.PyTreeNode):
+    """Weights that are ready for an engine."""
 
-    def pack(name: str, array: jax.Array) -> Any:
-        if name not in matrices:
-            return array
-        root, _, rest = name.partition(".")
-        # It waits, so that the floats do not pile up.
-        tree = jax.block_until_ready(
-            convert(trees.nest({rest or root: array}), form, blocks.get(root), True)
-        )
-        for key in (rest or root).split("."):
-            tree = tree[key]
-        return tree
+    weights: SplitParams
+    is_merged: bool = struct.field(pytree_node=False)
 
-    return pack
+
+class Packer:
+    """Takes weights one by one as they are read, and packs each block once it is whole. So the
+    floats are never all held."""
+
+    def __init__(self, model: Decoder, layout: Tree, settings: EngineSettings) -> None:
+        config, self._convert = model.config, jax.jit(model.convert, static_argnums=(1, 2, 3))
+        self._form = weight_form(model, layout, settings)
+        self._blocks = dict(zip(config.block_names, config.blocks, strict=True))
+        self._missing = collections.Counter(map(self._part_of, trees.flatten(layout, is_quantized)))
+        self._parts: dict[str, Any] = collections.defaultdict(dict)
+
+    def add(self, name: str, weight: Any) -> Any:
+        part = self._part_of(name)
+        self._parts[part][name.removeprefix(f"{part}.")] = weight
+        self._missing[part] -= 1
+        if not self._missing[part]:
+            inputs = trees.nest(self._parts.pop(part)), self._form, self._blocks.get(part), True
+            self._parts[part] = jax.block_until_ready(self._convert(*inputs))
+
+    def result(self) -> Packed:
+        weights = SplitParams(self._parts[""], [self._parts.get(name, {}) for name in self._blocks])
+        return Packed(weights, self._form == "merged")
+
+    def _part_of(self, name: str) -> str:
+        root = name.partition(".")[0]
+        return root if root in self._blocks else ""

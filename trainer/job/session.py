@@ -26,9 +26,11 @@ from ..core.arithmetic import cdiv
 from ..core.errors import UserError
 from ..core.protocols import Batch, ChecksMesh, Dataset, HasExampleBatch, Tree
 from ..inference.settings import EngineSettings, values_of
-from ..inference.weights import packer
+from ..inference.weights import Packer
+from ..kernels import tuning
 from ..kernels.quantized import is_quantized
 from ..models import lora
+from ..models.decoder import Decoder
 from ..tasks.learner import Learner
 from ..tasks.task import Task, TrainState
 from .frozen import quantize_into, quantized_shapes
@@ -137,19 +139,10 @@ class Session:
         layout = functools.reduce(operator.getitem, name.split("."), self.layout)
         return quantize_into(layout, array, self.frozen_forms[name])
 
-    def complete(self, given: dict[str, Any], pack: Any = None) -> Tree:
-        """All the weights: those `given` by name, and fresh ones, through `pack`, for the rest."""
-        missing = {n: x for n, x in trees.flatten(self.float_layout).items() if n not in given}
-
-        def draw(_: None, seed: Any) -> dict[str, Any]:
-            fresh = trees.flatten(nn.unbox(self._init_params(seed)))
-            return {name: fresh[name] for name in missing}
-
-        drawn = self.backend.create(draw, missing, None, self.experiment.seed) if missing else {}
-        drawn = {name: pack(name, x) for name, x in drawn.items()} if pack else drawn
-        return trees.fill(
-            self.float_layout, {n: self.hold(n, x) for n, x in (given | drawn).items()}
-        )
+    def complete(self, given: dict[str, Any]) -> Tree:
+        """All the weights: those `given` by name, and fresh ones for the rest."""
+        weights = given | self._drawn(given)
+        return trees.fill(self.float_layout, {n: self.hold(n, x) for n, x in weights.items()})
 
     def plan(self, dataset: Dataset, row: Callable[[], Batch]) -> StepPlan:
         """How steps on `dataset` fit the devices. For training, the task takes the remat chosen."""
@@ -174,19 +167,11 @@ class Session:
     ) -> Weights:
         """For use, not for training: a checkpoint's weights, or else the pretrained ones. Those
         `for_engine` may come packed, and are then of no other use."""
-        pack = self._packer() if for_engine else None
+        packer = self._packer() if for_engine else None
         wanted, key = trees.flatten(self.layout), np.array([0, self.experiment.seed], np.uint32)
         self.backend.require_room(trees.with_float_dtype(wanted, dtype))
         if checkpoint is None:
-            assert self.task.pretrained
-            floats = trees.with_float_dtype(trees.flatten(self.float_layout), dtype)
-            if pack and self.task.pretrained.is_bfloat16():
-                narrow = floats.keys() & self.task.model.matrix_names()
-                floats |= trees.with_float_dtype({n: floats[n] for n in narrow}, "bfloat16")
-            loaded = self.task.pretrained.load(floats, pack or self.hold)
-            if drawn := [n for n in floats if n not in loaded and not lora.is_adapter(n)]:
-                console.say(f"The pretrained model lacks {trees.some(drawn)}, so these are random.")
-            return Weights(*self.identify(None), self.complete(loaded, pack), key)
+            return Weights(*self.identify(None), self._pretrained(dtype, packer), key)
         require_same_weights(checkpoint, wanted)
         names = {name: stored_name(checkpoint, name, self.experiment.use_ema) for name in wanted}
         rest = {"rng": key, "model_state": jax.eval_shape(self._init_model_state, np.uint32(0))}
@@ -195,10 +180,12 @@ class Session:
         )
         by_stored_name = {names[name]: array for name, array in wanted.items()}
         restored = checkpoint.restore(by_stored_name | trees.flatten(abstract), dtype)
-        hold = pack or (lambda name, array: array)
-        params = trees.fill(
-            self.layout, {n: hold(n, restored.pop(old)) for n, old in names.items()}
-        )
+        params = trees.fill(self.layout, {n: restored.pop(stored) for n, stored in names.items()})
+        if packer:
+            params = trees.flatten(params, is_quantized)
+            for name in list(params):
+                packer.add(name, params.pop(name))
+            params = packer.result()
         rest = trees.fill(rest, restored)
         return Weights(
             *self.identify(checkpoint), params, np.asarray(rest["rng"]), rest["model_state"]
@@ -237,9 +224,39 @@ class Session:
             + "\n"
         )
 
-    def _packer(self) -> Any:
-        settings = EngineSettings(**values_of(EngineSettings, self.experiment))
-        return packer(self.task.model, self.layout, settings, self.backend.first_replica().size)
+    def _pretrained(self, dtype: str | None, packer: Packer | None) -> Tree:
+        source, floats = self.task.pretrained, trees.flatten(self.float_layout)
+        assert source
+        floats = trees.with_float_dtype(floats, dtype)
+        if packer and source.is_bfloat16():
+            narrow = floats.keys() & self.task.model.matrix_names()
+            floats |= trees.with_float_dtype({n: floats[n] for n in narrow}, "bfloat16")
+
+        def take(name: str, array: Any) -> Any:
+            return packer.add(name, self.hold(name, array)) if packer else self.hold(name, array)
+
+        loaded = source.load(floats, take)
+        if drawn := [n for n in floats if n not in loaded and not lora.is_adapter(n)]:
+            console.say(f"The pretrained model lacks {trees.some(drawn)}, so these are random.")
+        loaded |= {name: take(name, array) for name, array in self._drawn(loaded).items()}
+        return packer.result() if packer else trees.fill(self.float_layout, loaded)
+
+    def _drawn(self, given: Collection[str]) -> dict[str, Any]:
+        missing = {n: x for n, x in trees.flatten(self.float_layout).items() if n not in given}
+
+        def draw(_: None, seed: Any) -> dict[str, Any]:
+            fresh = trees.flatten(nn.unbox(self._init_params(seed)))
+            return {name: fresh[name] for name in missing}
+
+        return self.backend.create(draw, missing, None, self.experiment.seed) if missing else {}
+
+    def _packer(self) -> Packer | None:
+        model, devices = self.task.model, self.backend.first_replica().size
+        if not (isinstance(model, Decoder) and tuning.packs_weights(devices)):
+            return None
+        return Packer(
+            model, self.layout, EngineSettings(**values_of(EngineSettings, self.experiment))
+        )
 
     @functools.cached_property
     def _boxed_shapes(self) -> Tree:

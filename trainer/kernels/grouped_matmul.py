@@ -40,7 +40,7 @@ def mix_experts(
 ) -> jax.Array:
     """`weights` maps to stacks [experts, out, in], whose logical axes are in `names`. `x` is
     [batch, time, width]; `choices` and `gates` are [batch, time, experts for each token]."""
-    count, narrow = len(jax.tree.leaves(weights)[0]), tuning.transfer_dtype(dtype)
+    count, narrow = _count(weights), tuning.transfer_dtype(dtype)
     splits = {name: axes.spec_of(w.shape, *names[name]) for name, w in weights.items()}
     sizes = [w.shape[n] // axes.shards_of(splits[k], n) for k, w in weights.items() for n in (1, 2)]
     form = target.fused_form("experts", {"cpu": cpu, "gpu": gpu, "tpu": tpu}, sizes, dtype)
@@ -86,6 +86,10 @@ def mix_experts(
     )
 
 
+def _count(weights: Tree) -> int:
+    return next(iter(weights.values())).shape[0]
+
+
 def _mix_at_once(
     form: Any,
     expert: Expert,
@@ -97,7 +101,7 @@ def _mix_at_once(
     gates: Any,
 ) -> jax.Array:
     """Each pair gets a slot in a buffer with room for all of them, wherever they go."""
-    count, pairs = len(jax.tree.leaves(weights)[0]), choices.ravel()
+    count, pairs = _count(weights), choices.ravel()
     slots = (cdiv(pairs.size, tile) + count) * tile
     loads = (pairs[:, None] == jnp.arange(count)).sum(0, dtype=jnp.int32)
     tiles = cdiv(loads, tile)
@@ -143,7 +147,7 @@ def _over_tiles(step: Callable[..., Tree], carry: Tree, tile: int, *arguments: A
     and rows past the end fill up an expert's last tile."""
     weights, x, choices, gates = arguments
     order = jnp.argsort(choices.ravel())
-    loads = jnp.zeros(len(jax.tree.leaves(weights)[0]), int).at[choices].add(1, mode="drop")
+    loads = jnp.zeros(_count(weights), int).at[choices].add(1, mode="drop")
     tiles = cdiv(loads, tile)
     ends, tile_ends = jnp.cumsum(loads), jnp.cumsum(tiles)
 

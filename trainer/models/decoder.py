@@ -13,6 +13,7 @@ from ..core import axes, trees
 from ..core.errors import UserError, unknown
 from ..core.protocols import Batch, Load, Metrics, Tree
 from ..kernels import tuning
+from ..kernels.cpu.packed import Bundle
 from ..kernels.embedding import look_up
 from ..kernels.matmul import linear
 from ..kernels.paged_attention import Placement
@@ -361,10 +362,8 @@ class Decoder(nn.Module):
         else:
             dtype = config.precision if block and config.precision != "default" else config.dtype
         if dtype == "merged":
-            params, dtype = (
-                trees.nest(lora.merged(trees.flatten(params), config.lora_scale)),
-                "float32",
-            )
+            params = trees.nest(lora.merged(trees.flatten(params), config.lora_scale))
+            dtype = "float32"
         if not block and any(map(self.overrides, ("__call__", "embed_tokens", "logits"))):
             packs = False
         names = stack.describe(block, width, True).matrices if block else _TABLES
@@ -376,7 +375,8 @@ class Decoder(nn.Module):
                 return tuning.packed(x, dtype, config.dtype)
             return x if is_quantized(x) else narrowed(x, dtype)
 
-        return trees.nest({n: held(n, x) for n, x in trees.flatten(params, is_quantized).items()})
+        params = trees.nest({n: held(n, x) for n, x in trees.flatten(params, is_quantized).items()})
+        return Bundle.of(params) if packs and block else params
 
     @nn.nowrap
     def extend(
@@ -389,8 +389,9 @@ class Decoder(nn.Module):
     ) -> tuple[jax.Array, list[Tree]]:
         """Runs `__call__` on new tokens. Returns their hidden states and the extended cache."""
         names = self.config.block_names
+        blocks = (x.opened() if isinstance(x, Bundle) else x for x in params.blocks)
         variables = {
-            "params": params.outer | dict(zip(names, params.blocks, strict=True)),
+            "params": params.outer | dict(zip(names, blocks, strict=True)),
             CACHE: dict(zip(names, cache, strict=True)),
         }
         inputs = tokens, self._positions(tokens, placement), None, None, embeddings

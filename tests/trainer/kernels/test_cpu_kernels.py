@@ -10,6 +10,7 @@ from meshloop.trainer.kernels import target, tuning
 from meshloop.trainer.kernels.activations import activate
 from meshloop.trainer.kernels.attention import attention
 from meshloop.trainer.kernels.cpu.launch import untouched_zeros
+from meshloop.trainer.kernels.cpu.packed import Bundle
 from meshloop.trainer.kernels.cpu.tiles import INSTRUCTION_SETS
 from meshloop.trainer.kernels.grouped_matmul import mix_experts
 from meshloop.trainer.kernels.masks import AttentionMask
@@ -69,7 +70,8 @@ def test_packed_weights(held, dtype, seed):
     chosen = np.random.default_rng(seed).integers(columns, size=(2, 3))
 
     def uses(x, matrix):
-        matrix = tuning.packed(matrix, held, dtype)
+        pair = [tuning.packed(each, held, dtype) for each in (x, matrix)]
+        matrix = Bundle.of(pair).opened()[1]
         return linear(x, matrix, dtype), matrix[chosen], matrix.astype(jnp.float32)
 
     inputs, tolerance = (

@@ -29,6 +29,7 @@ class Layout(NamedTuple):
     group_stride: int
     block_stride: int = 0
     """Only a packed matrix has one. Its `stride` is the depth of a block."""
+    start: int = 0
 
 
 class Product(NamedTuple):
@@ -49,6 +50,7 @@ class Product(NamedTuple):
     splits_depth: int = 0
     accumulates: int = 0
     column_scales: Buffer = None
+    first_scale: int = 0
     block_rows: int = 0
     block_columns: int = 0
 

@@ -74,13 +74,14 @@ def through(rows: jax.Array, matrix: Any, dtype: str, bounds: Any = None) -> jax
     if isinstance(matrix, PackedMatrix) and (matrix.dtype, dtype) == ("float32", "bfloat16"):
         matrix = matrix.astype(dtype)
     if isinstance(matrix, PackedMatrix):
-        tile, scales, right = tile_for(dtype, matrix.dtype), matrix.scale, matrix.stored()
+        tile, right = tile_for(dtype, matrix.dtype), (matrix.values, matrix.layout)
+        scales = {"column_scales": matrix.scale, "first_scale": matrix.starts[1]}
     else:
-        tile, scales, right = tile_for(dtype), None, _stored(matrix, False)
+        tile, right, scales = tile_for(dtype), _stored(matrix, False), {}
     left, layout = _stored(rows, False)
     layouts, sizes = (layout._replace(group_stride=0), right[1]), (len(rows), columns, depth)
     call = Product(tile, left, right[0], floats(*sizes[:2]), *layouts, *sizes, math.prod(stack))
-    return _run(call._replace(bounds=bounds, column_scales=scales))
+    return _run(call._replace(bounds=bounds, **scales))
 
 
 def gradients_through(

@@ -131,7 +131,7 @@ def multiply(
 @helper
 def _operand(address: int, layout: Any, group: int) -> Operand:
     size = layout.item_size
-    address += group * layout.group_stride * size
+    address += (layout.start + group * layout.group_stride) * size
     return Operand(
         address, layout.stride * size, size, layout.depth_first, layout.block_stride * size
     )
@@ -169,7 +169,7 @@ def product(call: int, task: int, scratch: int) -> None:
         return
     left = moved(_operand(p.left, p.left_layout, group), row, start)
     right = moved(_operand(p.right, p.right_layout, group), column, start)
-    scales = p.column_scales + 4 * (group * p.columns + column)
+    scales = p.column_scales + 4 * (p.first_scale + group * p.columns + column)
     for m in range(0, count if p.column_scales else 0, LANES):
         prefetch(scales + 4 * m)
     multiply(p.tile, left, right, out, stride, rows, count, depth, p.accumulates, scratch)
