@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import fiddle as fdl
 
 from ..trainer.config.knobs import Files, Role
-from ..trainer.config.values import Count, Natural, NonNegative, Positive, Texts
+from ..trainer.config.values import Count, Natural, NonNegative, Positive, Range, Texts
 from ..trainer.core.errors import UserError
 from ..trainer.data.text.dataset import TextDataset
 from ..trainer.data.text.prompts import PromptSet
@@ -18,7 +18,7 @@ from ..trainer.models import lora
 from ..trainer.models.config import LORA_TARGETS, Architecture, DecoderConfig, block_config
 from ..trainer.models.decoder import Decoder
 from ..trainer.tasks.task import Task
-from .recipe import Recipe, as_list
+from .recipe import EvalFiles, Recipe, as_list
 
 WEIGHTS = Role.WEIGHTS
 
@@ -29,29 +29,64 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
     train_files: Annotated[str | list[str] | dict[str, Positive] | None, Role.PATH, Role.DATA] = (
         None
     )
-    eval_files: Files = None
+    """Files, folders or datasets to train on; a map gives each a weight."""
+    mixture_schedule: Annotated[dict[Natural | str, dict[str, NonNegative]], Role.PATH] = {}
+    """Maps a step to the weights that `train_files` has after it."""
+    eval_files: EvalFiles = None
+    """Files, folders or datasets to evaluate on; a map gives each set a name."""
     decode_files: Files = None
+    """Files with a prompt in each row."""
     prompts: Texts = []
+    """Text to continue, where there are no `decode_files`."""
+    num_fewshot: Annotated[int, Range(0, 1000)] = 0
+    """How many solved rows of `train_files` go before each prompt in decoding."""
+    answer_pattern: str | None = None
+    """A regular expression whose last match, in output and reference, is compared."""
     token_dtype: Literal["uint16", "uint32", "int32", "int64"] = "uint16"
+    """The type of the ids in a .bin file."""
     packing: bool = True
+    """Lets several examples share a row."""
     seq_len: Annotated[Count | None, Role.KEPT] = None
+    """Tokens in a row."""
     tokenizer: Annotated[str | None, WEIGHTS, Role.FOLDER] = "byte"
+    """byte, char, bpe, a hub name, a folder or a tokenizer.json."""
     add_bos: Annotated[bool | None, WEIGHTS] = None
+    """Whether texts start with BOS. None leaves that to the tokenizer."""
+    chat_template: Annotated[str | None, WEIGHTS, Role.FOLDER] = None
+    """chatml, a Jinja file, or a model whose template is taken."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, unless a row has its own."""
+    add_tokens: Annotated[list[str], WEIGHTS] = []
+    """Texts that each become one new token."""
 
     matmul_precision: Literal["default", "int8", "fp8"] = "default"
+    """Multiplies in int8 or fp8 in the blocks' linear layers."""
     frozen_dtype: Annotated[Literal["auto", "int8", "int4"], WEIGHTS] = "auto"
+    """How matrices that are not trained are held."""
     remat: Literal["auto", "none", "dots", "full"] = "auto"
+    """How much of a block the backward pass computes again, to save memory."""
     scan_layers: bool | None = None
+    """Runs equal layers as a loop, which compiles sooner. None chooses it."""
     pipeline_microbatches: Count | None = None
+    """Into how many parts a pipeline splits a microbatch."""
     balance_loss_weight: NonNegative = 0.01
+    """The weight of the loss that spreads tokens evenly among experts."""
     lora_rank: Annotated[Natural, WEIGHTS] = 0
+    """Above 0, trains adapters of this rank and freezes the rest."""
     lora_alpha: Annotated[Positive | None, WEIGHTS] = None
+    """Adapters are scaled by this over `lora_rank`. None makes that 1."""
     lora_targets: Annotated[list[str], WEIGHTS] = list(LORA_TARGETS)
+    """Names of the linear layers that get adapters."""
     prefix_length: Annotated[Natural, WEIGHTS] = 0
+    """Above 0, trains so many keys and values in each layer and freezes the rest."""
     train_also: str | list[str] = []
+    """Patterns of weights that are trained beside adapters."""
     train_new_weights: Annotated[bool, Role.KEPT] = True
+    """Whether weights that the pretrained model lacks are trained beside adapters."""
     logit_softcap: Annotated[Positive | None, WEIGHTS] = None
+    """Bounds the logits smoothly, as cap * tanh(logits / cap)."""
     z_loss: NonNegative = 0.0
+    """The weight of the loss that keeps logits small."""
 
     attention: ClassVar[type | None] = None
     mlp: ClassVar[type | None] = None
@@ -93,12 +128,31 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
 
     def tokenizer_config(self) -> fdl.Config | None:
         if self.tokenizer is None:
+            if self.chat_template or self.add_tokens or self.chat_template_kwargs:
+                raise UserError("chat_template and add_tokens need a tokenizer, and that is None.")
             return None
-        sources = [
-            self.source("train_files"),
-            *([self.source("eval_files")] if self.eval_files else []),
-        ]
-        return fdl.Config(assets.load_tokenizer, self.tokenizer, self.assets, sources, self.add_bos)
+        # A tokenizer of characters needs all that the model will meet; merges must not.
+        held_out = (
+            self.evaluation_sources("validation").values() if self.tokenizer == "char" else ()
+        )
+        sources, size = [self.source("train_files"), *held_out], getattr(self, "vocab_size", None)
+        return fdl.Config(
+            assets.load_tokenizer,
+            self.tokenizer,
+            self.assets,
+            sources,
+            self._tokenizer_changes,
+            vocab_size=size,
+        )
+
+    @property
+    def _tokenizer_changes(self) -> fdl.Config:
+        names = ("add_bos", "chat_template", "add_tokens", "chat_template_kwargs")
+        return fdl.Config(assets.TokenizerChanges, **{name: getattr(self, name) for name in names})
+
+    @property
+    def _lora(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("lora_rank", "lora_alpha", "lora_targets")}
 
     def task(self) -> fdl.Config:
         decoder = fdl.Config(
@@ -113,13 +167,12 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
             scan_layers=self.scan_layers,
             pipeline_microbatches=self.pipeline_microbatches,
             balance_loss_weight=self.balance_loss_weight,
-            lora_rank=self.lora_rank,
-            lora_alpha=self.lora_alpha,
-            lora_targets=self.lora_targets,
+            **self._lora,
             prefix_length=self.prefix_length,
+            new_tokens=fdl.Config(assets.new_tokens_of, self.tokenizer_config()),
         )
         learner = self.learner()
-        learner.train_only = lora.ADAPTER if self.lora_rank or self.prefix_length else None
+        learner.train_only = lora.ADAPTER if decoder.lora_rank or self.prefix_length else None
         learner.train_also = as_list(self.train_also)
         if learner.train_only and self.train_new_weights and self.warm_start_dir:
             learner.train_also += self.warm_start_skip
@@ -134,16 +187,30 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
 
     def datasets(self) -> list[fdl.Config]:
         training = self.text_dataset("train", "train_files", is_training=True)
+        training.mixture_schedule = self.mixture_schedule
+        sources = self.evaluation_sources("validation").items()
         return [
             training,
-            *([self.text_dataset("validation", "eval_files")] if self.eval_files else []),
+            *(
+                fdl.copy_with(self.text_dataset(name, "eval_files"), source=source)
+                for name, source in sources
+            ),
         ]
 
     def decoder_datasets(self) -> list[fdl.Config]:
         if self.decode_files and self.prompts and self.overridden() >= {"prompts", "decode_files"}:
             raise UserError("prompts and decode_files are both set. Leave one out.")
-        source = self.source("decode_files")
-        return [fdl.Config(PromptSet, name="prompts", source=source, prompts=as_list(self.prompts))]
+        prompts = fdl.Config(
+            PromptSet,
+            name="prompts",
+            source=self.source("decode_files"),
+            prompts=as_list(self.prompts),
+            tokenizer=self.tokenizer_config(),
+            num_fewshot=self.num_fewshot,
+            shots=self.source("train_files") if self.num_fewshot else None,
+            answer_pattern=self.answer_pattern,
+        )
+        return [prompts]
 
     def text_dataset(self, name: str, knob: str, is_training: bool = False) -> fdl.Config:
         return fdl.Config(
@@ -173,30 +240,53 @@ class FromScratch(LanguageModel):
 
     seq_len: int = 256
     num_layers: Annotated[Count, WEIGHTS] = 4
+    """The number of blocks."""
     num_heads: Annotated[Count, WEIGHTS] = 4
+    """Query heads in each attention layer."""
     model_dim: Annotated[Count, WEIGHTS] = 128
+    """The width of the residual stream."""
     vocab_size: Annotated[Count | None, WEIGHTS] = None
+    """Rows of the embedding; None is the tokenizer's. `tokenizer=bpe` learns so many."""
     num_kv_heads: Annotated[Count | None, WEIGHTS] = None
+    """Key-value heads, which groups of query heads share. None is `num_heads`."""
     head_dim: Annotated[Count | None, WEIGHTS] = None
+    """The size of a head. None is `model_dim` over `num_heads`."""
     mlp_dim: Annotated[Count | None, WEIGHTS] = None
+    """The MLP's inner width. None is four times `model_dim`."""
     positions: Annotated[Literal["learned", "rope"], WEIGHTS] = "learned"
+    """A learned table, or rotary embeddings."""
     rope_theta: Annotated[Positive, WEIGHTS] = 10_000.0
+    """The base of the rotary frequencies."""
     rope_factor: Annotated[Positive, WEIGHTS] = 1.0
+    """Slows the rotary frequencies, for a longer context."""
     rope_original_context: Annotated[Count | None, WEIGHTS] = None
+    """With it, only the low frequencies are slowed, as in Llama 3."""
     norm: Annotated[Literal["layer", "rms"], WEIGHTS] = "layer"
+    """LayerNorm or RMSNorm."""
     activation: Annotated[Literal["gelu_tanh", "gelu", "silu", "relu", "relu2"], WEIGHTS] = (
         "gelu_tanh"
     )
+    """The MLP's nonlinearity."""
     gated_mlp: Annotated[bool, WEIGHTS] = False
+    """Multiplies the activation by a second projection."""
     qk_norm: Annotated[bool, WEIGHTS] = False
+    """Applies RMSNorm to queries and keys."""
     use_bias: Annotated[bool, WEIGHTS] = False
+    """Gives linear layers and norms a bias."""
     tie_embeddings: Annotated[bool, WEIGHTS] = True
+    """Uses the embedding as the output projection too."""
     sliding_window: Annotated[Count | None, WEIGHTS] = None
+    """How many tokens back a token sees, itself included."""
     num_experts: Annotated[Natural, WEIGHTS] = 0
+    """Above 0, each MLP is a mixture of so many experts."""
     experts_per_token: Annotated[Count, WEIGHTS] = 2
+    """How many experts each token takes."""
     normalize_gates: Annotated[bool, WEIGHTS] = True
+    """Scales the chosen experts' probabilities to add up to 1."""
     init_std: Positive = 0.02
+    """The standard deviation of the first weights."""
     zero_init_outputs: bool = False
+    """Starts the projections into the residual stream at zero."""
 
     def architecture(self) -> fdl.Config:
         rope = fdl.Config(Rope, self.rope_theta, self.rope_factor, self.rope_original_context)
@@ -217,7 +307,7 @@ class FromScratch(LanguageModel):
         return task
 
     def skip_downloads(self) -> None:
-        if self.vocab_size:
+        if self.vocab_size and not (self.chat_template or self.add_tokens):
             self.inherit("tokenizer", None)
 
 

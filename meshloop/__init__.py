@@ -36,6 +36,9 @@ _HOMES = {
     "export": ".api",
     "infer": ".api",
     "inspect": ".api",
+    "preview": ".api",
+    "status": ".reports",
+    "compare": ".reports",
     "serve": ".serving",
     "sweep": ".api",
     "verify": ".api",
@@ -52,12 +55,15 @@ if TYPE_CHECKING:
     from .api import export as export
     from .api import infer as infer
     from .api import inspect as inspect
+    from .api import preview as preview
     from .api import sweep as sweep
     from .api import train_and_evaluate as train_and_evaluate
     from .api import verify as verify
     from .predictor import Predictor as Predictor
     from .registry import get_model as get_model
     from .registry import register as register
+    from .reports import compare as compare
+    from .reports import status as status
     from .runner import InferenceRunner as InferenceRunner
     from .serving import serve as serve
     from .trainer.config.experiment import Experiment as Experiment

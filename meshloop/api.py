@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from .reports import is_json
 from .start import Folder, Model, begin
 from .trainer.config import values
 from .trainer.config.experiment import Experiment
@@ -19,6 +20,7 @@ from .trainer.loops import follow, train
 from .trainer.loops.infer import inferences
 from .trainer.tools import export as exporting
 from .trainer.tools import inspection
+from .trainer.tools import preview as previewing
 from .trainer.tools import verify as verifying
 from .trainer.tools.sweep import Sweep
 
@@ -117,6 +119,13 @@ def verify(model: Model | None, job_log_dir: Folder = None, **flags: Any) -> lis
     return verifying.verify(experiment if model else None, launch, bool(job_log_dir))
 
 
+def preview(
+    model: Model, job_log_dir: Folder = None, *, output_format: str = "text", **flags: Any
+) -> Record:
+    """Prints and returns each dataset's size, and its first rows as the model gets them."""
+    return previewing.preview(*begin(model, job_log_dir, flags), is_json(output_format))
+
+
 def inspect(
     model: Model,
     job_log_dir: Folder = None,
@@ -129,11 +138,11 @@ def inspect(
 ) -> Record:
     """Prints what the experiment needs on its mesh, which need not exist. Returns the figures."""
     values.check("num_devices", num_devices, values.Count | None)
-    values.check("output_format", output_format, Literal["text", "json"])
+    as_json = is_json(output_format)
     return inspection.inspect(
         *begin(model, job_log_dir, flags),
         accelerator,
         num_devices,
         compile,
-        output_format == "json",
+        as_json,
     )

@@ -14,6 +14,7 @@ from typing import Any
 from . import flags
 from .trainer.backends import startup
 from .trainer.config import values
+from .trainer.config.help import sentence_for
 from .trainer.config.runtime import make_runtime
 from .trainer.core import code, files, imports
 from .trainer.core.errors import Preempted, RunError
@@ -87,6 +88,8 @@ def _dispatch(arguments: list[str], before_a_loop: Callable[[], None]) -> int:
         return 0
     command = flags.parse([argument for argument in arguments if argument not in _HELP])
     given = dict(command.flags)
+    if command.mode in ("status", "compare"):
+        return _report_on_jobs(command.mode, given)
     runtime = make_runtime(None if command.mode == "launch" else command.runtime)
     if command.mode in (*flags.LOOPS, "serve", "export", "verify"):
         before_a_loop()
@@ -112,9 +115,10 @@ def _dispatch(arguments: list[str], before_a_loop: Callable[[], None]) -> int:
         experiment.set_from_text(name if name in experiment.knobs() else name.lower(), text)
     if wants_help:
         for name, knob in experiment.knobs().items():
-            print(
-                f"--fdl.{name}={getattr(experiment, name)!r}".ljust(48), values.describe(knob.kind)
-            )
+            setting = f"--fdl.{name}={getattr(experiment, name)!r}"
+            print(f"{setting:48} {values.describe(knob.kind)}")
+            if sentence := sentence_for(type(experiment), name):
+                print(f"    {sentence}")
         return 0
     if command.mode == "launch":
         from .launching import launch
@@ -141,4 +145,22 @@ def _dispatch(arguments: list[str], before_a_loop: Callable[[], None]) -> int:
     }
     mode = modes.get(command.mode) or getattr(api, command.mode)
     mode(experiment, runtime=runtime, started_at=code.launched_at(), **given)
+    return 0
+
+
+def _report_on_jobs(mode: str, given: dict[str, Any]) -> int:
+    """These read only files, so they load JAX only to look a model's name up."""
+    from . import reports
+
+    model, modules = given.pop("model", None), given.pop("module", ())
+    if mode == "compare":
+        reports.compare(given.pop("jobs", ""), **given)
+        return 0
+    if "job_log_dir" not in given:
+        from . import registry
+
+        for module in modules:
+            registry.load_module(module)
+        given["job_log_dir"] = os.path.join("runs", registry.get_model(model).qualified_name())
+    reports.status(**given)
     return 0

@@ -6,6 +6,7 @@ from typing import Any
 
 from absl import flags
 
+from .trainer.config.help import instead_of
 from .trainer.core.errors import UserError, unknown
 
 MODES = {
@@ -17,20 +18,34 @@ MODES = {
     "export": "write a Hugging Face folder",
     "serve": "answer OpenAI's HTTP protocol",
     "inspect": "show knobs, weights, shardings and memory, for any mesh",
+    "preview": "show each dataset's size, and its first rows as the model gets them",
+    "status": "show a job's state, step, checkpoints and metrics",
+    "compare": "show how the --jobs differ in knobs, metrics and curves",
     "verify": "check an experiment, and a job's checkpoints",
     "sweep": "search over knobs: --sweep.KNOB=[A,B] or --sweep.KNOB='log(LOW,HIGH)'",
     "launch": "run another mode as local processes, under Slurm or on Kubernetes",
     "list": "show the registered experiments",
 }
 LOOPS = ("train", "eval", "decode", "decode_once", "infer", "sweep")
-_READERS = ("train", "eval", "decode", "decode_once", "infer", "export", "serve", "inspect")
-_WITH_MODEL = tuple(mode for mode in MODES if mode != "list")
+_READERS = (
+    "train",
+    "eval",
+    "decode",
+    "decode_once",
+    "infer",
+    "export",
+    "serve",
+    "inspect",
+    "preview",
+)
+_WITH_MODEL = tuple(mode for mode in MODES if mode not in ("list", "compare"))
+_REPORTS = ("inspect", "preview", "status", "compare")
 _TEXT, _BOOL, _INT = flags.DEFINE_string, flags.DEFINE_bool, flags.DEFINE_integer
 
 # Name: (how absl reads it, the modes that use it, help).
 _FLAGS: dict[str, tuple[Any, Sequence[str], str]] = {
     "mode": (_TEXT, tuple(MODES), "What to do; train by default."),
-    "model": (_TEXT, _WITH_MODEL, "A registered experiment. --exp means the same."),
+    "model": (_TEXT, _WITH_MODEL, "A registered experiment; by default the job's. Also --exp."),
     "module": (flags.DEFINE_multi_string, tuple(MODES), "A file or module with experiments."),
     "job_log_dir": (_TEXT, _WITH_MODEL, "The job folder; runs/<model> by default."),
     "restore_checkpoint_dir": (_TEXT, _READERS, "Read another job's checkpoints."),
@@ -41,8 +56,13 @@ _FLAGS: dict[str, tuple[Any, Sequence[str], str]] = {
     "checkpoint_todelete_subdir": (_TEXT, ["train"], "Move old checkpoints here; delete none."),
     "allow_config_change": (_BOOL, ["train"], "Train on although the data, seed or model changed."),
     "method": (_TEXT, ["infer"], "The model's method; predict or score by default."),
-    "output_format": (_TEXT, ["infer", "inspect"], "infer: jsonl or parquet. inspect: json."),
-    "output_dir": (_TEXT, ["export"], "The folder to write."),
+    "output_format": (
+        _TEXT,
+        ["infer", *_REPORTS],
+        "infer: jsonl or parquet. Reports: text or json.",
+    ),
+    "output_dir": (_TEXT, ["export", "compare"], "The folder to write."),
+    "jobs": (_TEXT, ["compare"], "Job folders, with commas between them."),
     "export_adapter": (_BOOL, ["export"], "Write LoRA weights as a PEFT adapter, unmerged."),
     "export_dtype": (_TEXT, ["export"], "float32 (the default), bfloat16 or float16."),
     "host": (_TEXT, ["serve"], "The address to listen on; 127.0.0.1 by default."),
@@ -56,7 +76,11 @@ _FLAGS: dict[str, tuple[Any, Sequence[str], str]] = {
     "cluster": (_TEXT, ["launch"], "A profile's name or file; local by default."),
     "launch_mode": (_TEXT, ["launch"], "The mode to launch; train by default."),
     "dry_run": (_BOOL, ["launch"], "Print what would be submitted, and stop."),
-    "tfds_data_dir": (_TEXT, (*LOOPS, "verify"), "Where TensorFlow Datasets are prepared."),
+    "tfds_data_dir": (
+        _TEXT,
+        (*LOOPS, "verify", "preview"),
+        "Where TensorFlow Datasets are prepared.",
+    ),
     "jax_profiler_port": (_INT, LOOPS, "Start JAX's profiler server."),
     "server_addr": (_TEXT, LOOPS, "host:port of the first of several processes."),
     "num_hosts": (_INT, LOOPS, "The number of processes."),
@@ -110,6 +134,10 @@ def parse(arguments: Sequence[str]) -> Command:
         positional = values(["meshloop", *rest])[1:]
     except flags.UnrecognizedFlagError as error:
         knob = error.flagname.rpartition(".")[2]
+        if advice := instead_of(knob):
+            raise UserError(
+                f"Unknown flag '--{error.flagname}'. {advice} Set knobs as --fdl.KNOB=VALUE."
+            ) from None
         hint = f"To set a knob, write --fdl.{knob}=VALUE. --help lists the flags."
         raise unknown(
             "flag", f"--{error.flagname}", [f"--{name}" for name in _FLAGS], hint
@@ -136,14 +164,16 @@ def parse(arguments: Sequence[str]) -> Command:
             raise UserError(
                 f"--{name} has no effect in --mode={mode}, only in: {', '.join(_FLAGS[name][1])}."
             )
-    if mode == "list" and any(dotted.values()):
-        raise UserError("--fdl and --runtime settings have no effect in --mode=list.")
+    if mode in ("list", "status", "compare") and any(dotted.values()):
+        raise UserError(f"--fdl and --runtime settings have no effect in --mode={mode}.")
     if dotted["sweep"] and launched != "sweep":
         raise UserError("--sweep settings have an effect only in --mode=sweep.")
-    checks_a_folder = mode == "verify" and "job_log_dir" in given and not dotted["fdl"]
-    if mode != "list" and "model" not in given and not checks_a_folder:
-        raise UserError(
-            "Name an experiment, as in --model=lm.Quickstart. --mode=list shows them all."
+    reads_a_folder = mode in ("verify", "status") and "job_log_dir" in given and not dotted["fdl"]
+    if mode in _WITH_MODEL and "model" not in given and not reads_a_folder:
+        from .trainer.job.history import experiment_of
+
+        given["model"] = experiment_of(
+            given.get("job_log_dir"), given.get("restore_checkpoint_dir")
         )
     return Command(mode, given, dotted["fdl"], dotted["runtime"], dotted["sweep"])
 

@@ -15,9 +15,11 @@ from .trainer.core.errors import unknown
 from .trainer.core.protocols import Assets
 from .trainer.distributed import cluster, processes
 from .trainer.job.folder import Job, Launch, Step
+from .trainer.job.history import experiment_of
 from .trainer.kernels import target
 
-Model = str | Experiment | type[Experiment]
+Model = str | Experiment | type[Experiment] | None
+"""None is the experiment that trained in the job folder."""
 Folder = str | os.PathLike[str] | None
 
 _PLACE_FLAGS = ("server_addr", "num_hosts", "host_idx")
@@ -40,6 +42,7 @@ def begin(
     known = (*_SHARED_FLAGS, *_FORMAT_FLAGS, *own_flags)
     for name in flags.keys() - set(known):
         raise unknown("flag", name, known, "Knobs go to the experiment, as in Quickstart(seed=1).")
+    model = model or experiment_of(job_log_dir, flags.get("restore_checkpoint_dir"))
     found = registry.get_model(model) if isinstance(model, str) else model
     experiment = found() if isinstance(found, type) else copy.deepcopy(found)
     experiment.use_assets(Assets())

@@ -1,15 +1,18 @@
 """Preparing data: speed beside the bare tokenizer, and memory."""
 
 import itertools
+import json
 import statistics
 import sys
 import tempfile
 import time
+from compression import zstd
 
-from harness import GPT2, ROOT, Bench, write_lines
+from harness import GPT2, ROOT, SMOLLM, Bench, execute, metrics, write_lines
 
 
 def prepare(bench: Bench) -> None:
+    import pyarrow.feather
     import tokenizers
 
     sys.path.insert(0, str(ROOT))
@@ -22,11 +25,15 @@ def prepare(bench: Bench) -> None:
 
     text = (bench.data_dir / "wikitext2_test.txt").read_text()
     lines = text.splitlines(keepends=True) * bench.scale
-    paths = {
-        ".txt": bench.scratch / "corpus.txt",
-        ".jsonl": write_lines(bench.scratch / "corpus.jsonl", [{"text": line} for line in lines]),
-    }
+    rows, suffixes = (
+        [{"text": line} for line in lines],
+        (".txt", ".jsonl", ".json", ".jsonl.zst", ".arrow"),
+    )
+    paths = {suffix: bench.scratch / f"corpus{suffix}" for suffix in suffixes}
     paths[".txt"].write_text("".join(lines))
+    paths[".json"].write_text(json.dumps(rows, indent=2))
+    paths[".jsonl.zst"].write_bytes(zstd.compress(write_lines(paths[".jsonl"], rows).read_bytes()))
+    pyarrow.feather.write_feather(pyarrow.Table.from_pylist(rows), paths[".arrow"], chunksize=1000)
     bare, megabytes = tokenizers.Tokenizer.from_pretrained(GPT2), paths[".txt"].stat().st_size / 1e6
     print(f"\nPreparing {megabytes:.0f} MB with GPT-2's tokenizer")
     for suffix, path in paths.items():
@@ -65,3 +72,20 @@ def memory(bench: Bench) -> None:
             f"  {size / 1e6:,.0f} MB: {run.peak_bytes / 1e6:,.0f} MB, {run.seconds:.0f} s",
             flush=True,
         )
+
+
+def reports(bench: Bench) -> None:
+    print("\nstatus on a million rows of metrics, and preview of 1 GB")
+    _, job = bench.meshloop("--model=lm.Quickstart", num_train_steps=1)
+    row, path = metrics(job, "train")[0], job / "summaries/train/metrics.jsonl"
+    with path.open("w") as file:
+        file.writelines(json.dumps(row | {"step": step}) + "\n" for step in range(10**6))
+    run = execute(sys.executable, ROOT / "main.py", "--mode=status", f"--job_log_dir={job}")
+    print(f"  status: {run.seconds:.2f} s")
+    text = (bench.data_dir / "gsm8k_train.jsonl").read_text()
+    text = text.replace('"question"', '"instruction"').replace('"answer"', '"output"')
+    with (bench.scratch / "large.jsonl").open("w") as file:
+        file.writelines(itertools.repeat(text, 10**9 // len(text) + 1))
+    knobs = {"pretrained": SMOLLM, "train_files": file.name, "chat_template": "chatml"}
+    run, _ = bench.meshloop("--mode=preview", "--model=hf.Finetune", **knobs, eval_fraction=0.1)
+    print(f"  preview: {run.seconds:.2f} s", flush=True)

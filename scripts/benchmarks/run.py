@@ -38,6 +38,7 @@ OF_ONE_SIZE: dict[str, Any] = {
     "speedrun": training.speedrun,
     **{f"batch{n}": functools.partial(inference.concurrent, streams=n) for n in (16, 64)},
     "memory": corpora.memory,
+    "reports": corpora.reports,
     "context": scaling.context,
     "experts": scaling.experts,
     "sharing": training.sharing,

@@ -1,5 +1,6 @@
 """The manual's examples, run as a reader would run them."""
 
+import json
 import os
 import pathlib
 import re
@@ -11,8 +12,10 @@ import numpy as np
 import pytest
 from docs_support import blocks, write_example
 from hub_support import write_model
-from peer_support import reference, their_loss_sum
+from meshloop.trainer.data.io.sources import pydoc_text
+from peer_support import SMOLLM, reference, their_loss_sum
 from support import ROOT, metrics, read_lines, run
+from text_support import byte_tokenizer
 
 
 def commands(page, number):
@@ -100,3 +103,30 @@ def test_the_family_equals_transformers_on_import_and_after_export(changes):
     for job, name in (("hf.Pretrained", folder), ("hf.Finetune", "out")):
         [row] = metrics(f"runs/{job}", "eval_test_validation")
         assert row["loss"] == pytest.approx(their_loss_sum(reference(name), ids) / 29, abs=1e-4)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_fine_tune_from_start_to_end(real):
+    words = sorted(set(re.findall(r"\b[a-z]{4,8}\b", pydoc_text(held_out=False))))[::5][:200]
+    rows = [
+        {"instruction": "Name the first letter.", "input": w, "output": f"It is {w[0]}."}
+        for w in words
+    ]
+    pathlib.Path("alpaca.json").write_text(json.dumps(rows, indent=2))
+    tiny = write_model(tokenizer=byte_tokenizer(None, special=()), max_position_embeddings=256)
+    lines = "".join(blocks("fine-tuning.md", "")).replace("\\\n", "")
+    lines = lines if real else lines.replace(SMOLLM, str(tiny))
+    shown, _, _, status, compared, _ = (run(*shlex.split(line)[2:]) for line in lines.splitlines())
+    assert "train: 180 rows" in shown and "validation: 20 rows" in shown
+    assert re.search(r"assistant\n\u27e6It is \w\.<\|im_end\|>\u27e7", shown)
+    assert "finished" in status and metrics("runs/fast")[-1]["epoch"] == 2
+    assert (
+        re.search(r"learning_rate +0.0005 +0.003\n\n", compared)
+        and "eval_validation loss" in compared
+    )
+    assert pathlib.Path("plots/compare.png").read_bytes().startswith(b"\x89PNG")
+    assert "num_epochs" in pathlib.Path("tuned/README.md").read_text()
+    script = [sys.executable, "-c", blocks("fine-tuning.md")[0]]
+    said = subprocess.check_output(script, env=os.environ | {"PYTHONPATH": str(ROOT)}, text=True)
+    assert said == "It is p." if real else said

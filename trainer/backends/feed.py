@@ -26,12 +26,17 @@ class Fed(NamedTuple):
 
 
 def feed(
-    dataset: Dataset, backend: Backend, microbatches: int, start: int, prefetch: int
+    dataset: Dataset,
+    backend: Backend,
+    microbatches: int,
+    start: int,
+    prefetch: int,
+    stop: int | None = None,
 ) -> Generator[Fed]:
     """Pads each batch with rows of zeros until it divides among devices and microbatches.
 
     `row_ids` is added: each row's place in the global batch, or -1 for padding. Outside
-    training, so is `row_numbers`, its place in the dataset.
+    training, so is `row_numbers`, its place in the dataset. Rows from `stop` on are left out.
     """
     multiple = backend.row_shards * microbatches
     total = round_up(dataset.batch_size, multiple)
@@ -42,7 +47,9 @@ def feed(
         first_shapes = None
         for number, given in enumerate(dataset.batches(start, real)):
             batch, labels, count = take_apart(dataset, given, len(real))
-            padded = jax.tree.map(lambda array: pad_rows(array, len(local)), batch)
+            if stop is not None:
+                count = min(count, max(stop - start - number * dataset.batch_size - real.start, 0))
+            padded = jax.tree.map(lambda x, n=count: pad_rows(x[:n], len(local)), batch)
             shapes = {n: (x.dtype, x.shape[1:]) for n, x in trees.flatten(padded).items()}
             first_shapes = first_shapes or shapes
             if shapes != first_shapes:

@@ -58,6 +58,8 @@ class Manifest:
     origin: Origin | None = None
     best: dict[str, Any] | None = None
     """The best evaluation so far: `step`, `value` and `evaluations_since`."""
+    tokens_seen: int | None = None
+    """None in a job that began before these were counted."""
     arrays: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
     """Name to [shape, dtype]."""
     checksums: dict[str, str] = dataclasses.field(default_factory=dict)

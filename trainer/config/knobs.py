@@ -14,6 +14,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from ..core.errors import UserError, nearest, unknown
 from . import values
+from .help import instead_of
 
 _PACKAGE = __name__.partition(".")[0]
 
@@ -107,6 +108,8 @@ class Knobs:
         _refuse_misspelt(cls)
 
     def _knob(self, name: str) -> Knob:
+        if name not in self.knobs() and (advice := instead_of(name)):
+            raise UserError(f"Unknown {type(self).__name__} knob '{name}'. {advice}")
         if name not in self.knobs():
             raise unknown(f"{type(self).__name__} knob", name, self.knobs())
         return self.knobs()[name]
@@ -195,7 +198,12 @@ def _refuse_misspelt(cls: type) -> None:
             inherited = [other for other in owners if owners[other] is not owner]
             # Methods may hand `self` to a helper, so with any method only a near miss counts.
             if not read or nearest(name, inherited, cutoff=0.8):
-                raise unknown(f"{owner.__name__} knob", name, inherited, "No method reads it.")
+                raise unknown(
+                    f"{owner.__name__} knob",
+                    name,
+                    inherited,
+                    f"No method reads it. {instead_of(name) or ''}".strip(),
+                )
 
 
 def _names_in(item: Any) -> Iterator[str]:
@@ -220,7 +228,11 @@ def _absolute(value: Any) -> Any:
     if isinstance(value, list):
         return [_absolute(item) for item in value]
     if isinstance(value, dict):
-        return {_absolute(path): item for path, item in value.items()}
+        # It maps either paths to weights, or names to paths.
+        return {
+            _absolute(key) if isinstance(x, float) else key: _absolute(x)
+            for key, x in value.items()
+        }
     if isinstance(value, str) and value and ":" not in value.partition("/")[0]:
         return os.path.abspath(os.path.expanduser(value))
     return value

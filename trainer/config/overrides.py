@@ -6,7 +6,13 @@ from .knobs import authored_classes, names_read_by
 
 _OF_A_DECODER = ("block", "attention", "mlp")
 _KNOBS_BEHIND = {
-    "learning_rate_schedule": ("learning_rate", "schedule", "warmup_steps", "final_lr_fraction"),
+    "learning_rate_schedule": (
+        "learning_rate",
+        "schedule",
+        "warmup_steps",
+        "final_lr_fraction",
+        "decay_steps",
+    ),
     "gradient_transformation": ("optimizer", "beta1", "beta2", "weight_decay"),
 }
 

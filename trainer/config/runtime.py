@@ -24,6 +24,7 @@ SETTINGS: Table = {
     "profile_steps": (list[values.Count], []),
     "max_queue": (values.Count, 1024),
     "shutdown_seconds": (values.Positive, 60.0),
+    "tracker_seconds": (values.Positive, 20.0),
     "detect_cluster": (bool, True),
     "expected_platform": (Literal["", "gpu", "tpu"], ""),
     "expected_devices": (values.Natural, 0),

@@ -65,6 +65,12 @@ def matching(folder: epath.Path, pattern: str) -> list[epath.Path]:
         return []
 
 
+def under(folder: epath.Path) -> Iterator[epath.Path]:
+    """The files at any depth, in order, but for hidden ones."""
+    for path in matching(folder, "[!.]*"):
+        yield from under(path) if path.is_dir() else [path]
+
+
 def remove(path: os.PathLike[str]) -> None:
     """A local file or folder, if it is there. Of a symbolic link, only the link goes."""
     if os.path.isdir(path) and not os.path.islink(path):

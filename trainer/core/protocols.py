@@ -57,6 +57,14 @@ class Dataset(abc.ABC):
         """One row of the right shapes, if they are known without reading the data."""
         return None
 
+    def num_rows(self) -> int | None:
+        """In one pass over the data, if that is known. `num_epochs` needs it."""
+        return None
+
+    def is_mixture(self) -> bool:
+        """Whether its parts repeat at rates of their own, so that no pass shows each row once."""
+        return False
+
     def num_batches(self) -> int | None:
         """For the progress bar, if it is known."""
         return None

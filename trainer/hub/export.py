@@ -16,6 +16,7 @@ from ..models.decoder import Decoder
 from ..models.families import table
 from ..models.families.common import Family
 from . import tokenizer as hub_tokenizer
+from .adapter import ROWS
 from .folder import write_json
 from .load import HubWeights
 
@@ -36,7 +37,7 @@ def write_model(
     config, (family, hub_config) = model.config, table.express(model, original)
     if config.lora_rank and dtype != "float32":
         _check_update_survives(weights, config.lora_scale, dtype)
-    weights = lora.merged(weights, config.lora_scale)
+    weights = lora.merged(lora.with_new_rows(weights, config.new_tokens), config.lora_scale)
 
     def ours(name: str) -> np.ndarray:
         if name in weights:
@@ -71,6 +72,16 @@ def write_adapter(
     if table.express(model, base.written_config)[0] is not family:
         raise UserError(f"The model's layers are not those of {base.name}, so no adapter fits it.")
     tensors, ranks = _adapter_tensors(family, config, weights)
+    tables, tokens = lora.with_new_rows(weights, config.new_tokens), config.new_tokens
+    modules = [
+        (tensor.name.removesuffix(".weight"), tensor.weights[0])
+        for tensor in family.tensors(config.architecture)
+        if f"new_{tensor.weights[0]}" in weights
+    ]
+    for theirs, ours in modules:
+        tensors[f"base_model.model.{theirs}{ROWS}"] = np.asarray(
+            tables[ours][tokens.start : tokens.stop]
+        )
     tensors = {name: _narrowed(name, array, dtype) for name, array in tensors.items()}
     rank = config.lora_rank
     wider = {module: size for module, size in ranks.items() if size != rank}
@@ -81,6 +92,8 @@ def write_adapter(
         "base_model_name_or_path": base.name,
         "target_modules": sorted(ranks),
         "r": rank,
+        "trainable_token_indices": {name.rpartition(".")[2]: list(tokens) for name, _ in modules}
+        or None,
         "lora_alpha": config.lora_scale * rank,
         "rank_pattern": wider,
         "alpha_pattern": {module: config.lora_scale * size for module, size in wider.items()},
@@ -154,11 +167,13 @@ def _write_shards(folder: pathlib.Path, tensors: Iterator[tuple[str, np.ndarray]
     """Holds one shard at a time. Shards get their names once their number is known."""
     held: dict[str, np.ndarray] = {}
     shard_of, count, total = {}, 0, 0
-    for name, array in tensors:
-        if held and sum(item.nbytes for item in held.values()) + array.nbytes > _SHARD_BYTES:
-            _save(folder / str(count), held)
-            held, count = {}, count + 1
-        held[name], shard_of[name], total = array, count, total + array.nbytes
+    with console.Progress("export", None, "byte") as progress:
+        for name, array in tensors:
+            if held and sum(item.nbytes for item in held.values()) + array.nbytes > _SHARD_BYTES:
+                _save(folder / str(count), held)
+                held, count = {}, count + 1
+            held[name], shard_of[name], total = array, count, total + array.nbytes
+            progress.advance(array.nbytes)
     _save(folder / str(count), held)
     names = [f"model-{n + 1:05d}-of-{count + 1:05d}.safetensors" for n in range(count + 1)]
     for number, name in enumerate(names if count else ["model.safetensors"]):

@@ -1,6 +1,7 @@
 """Finds a model's files, in a local folder or on the hub. No pickle is ever read, and none of
 the folder's code."""
 
+import contextlib
 import functools
 import glob
 import json
@@ -9,6 +10,7 @@ import pathlib
 import sys
 from typing import Any
 
+from ..core import console, threads
 from ..core.errors import UserError
 
 SMALL_FILES = (
@@ -24,10 +26,12 @@ SMALL_FILES = (
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 )
+_FIRST_FILES = (*SMALL_FILES, "adapter_config.json")
+_REPORT_SECONDS = 10
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def find(name: str, files: tuple[str, ...] = SMALL_FILES) -> pathlib.Path:
+def find(name: str, files: tuple[str, ...] = _FIRST_FILES) -> pathlib.Path:
     """The model's folder, in which at least `files` are present if the model has them."""
     if os.path.isdir(name):
         return pathlib.Path(name)
@@ -41,15 +45,27 @@ def find(name: str, files: tuple[str, ...] = SMALL_FILES) -> pathlib.Path:
 @functools.cache
 def _download(name: str, patterns: tuple[str, ...]) -> pathlib.Path:
     import huggingface_hub
-    from huggingface_hub import utils
+    from huggingface_hub import constants, utils
 
     silence = not utils.are_progress_bars_disabled() and not (
-        patterns != SMALL_FILES and sys.stderr.isatty()
+        patterns != _FIRST_FILES and sys.stderr.isatty()
     )
+    blobs = pathlib.Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "blobs")
+
+    def report() -> None:
+        """For a log, which gets no bars."""
+        with contextlib.suppress(OSError):
+            if not sys.stderr.isatty():
+                size = sum(path.stat().st_size for path in blobs.iterdir())
+                console.say(f"downloading {name}  {console.format_bytes(size)}")
+
     try:
         if silence:
             utils.disable_progress_bars()
-        return pathlib.Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+        with threads.repeating(report, _REPORT_SECONDS, "download"):
+            return pathlib.Path(
+                huggingface_hub.snapshot_download(name, allow_patterns=list(patterns))
+            )
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
         reason = str(error).strip().partition("\n")[0]
         raise UserError(

@@ -13,14 +13,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..core import files, trees
+from ..core import console, files, trees
 from ..core.errors import UserError
 from ..models.families import table
 from ..models.families.common import Family, HubConfig, Tensor
 from . import folder
+from .adapter import Adapter
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
 _READERS = 4
+_TABLES = ("embedding", "unembedding")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,9 @@ class HubWeights:
     generation_config: HubConfig
     skip: Sequence[str] = ()
     """Patterns of our weights that are not to be read."""
+    adapter: Adapter | None = None
+    new_tokens: range = range(0)
+    """Their rows of the tables start as the mean of the earlier ones, or as the adapter's."""
 
     @property
     def family(self) -> Family:
@@ -42,8 +47,13 @@ class HubWeights:
     def names(self) -> set[str]:
         return {name for tensor in self._split_tensors()[0] for name in tensor.weights}
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self.family.tensors(table.architecture_of(self.config))
+
     def fingerprint(self) -> str:
         paths = [path.resolve() for path in folder.weight_files(self.name)]
+        paths += [self.adapter.path.resolve()] if self.adapter else []
         states = [(str(path), path.stat()) for path in paths if path.exists()]
         return files.digest([(p, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for p, s in states])
 
@@ -51,7 +61,8 @@ class HubWeights:
         """Whether every matrix is stored so, and loses nothing in that dtype."""
         with self._tensors() as stored:
             matrices = [tensor for tensor in stored.values() if len(tensor.get_shape()) > 1]
-            return all(tensor.get_dtype() == "BF16" for tensor in matrices)
+            is_narrow = all(tensor.get_dtype() == "BF16" for tensor in matrices)
+        return is_narrow and not (self.adapter and self.adapter.tokens)
 
     def load(
         self, wanted: Mapping[str, Any], hold: Callable[[str, Any], Any] = lambda name, array: array
@@ -73,16 +84,37 @@ class HubWeights:
                     raise UserError(f"{self.name} ties its embeddings, yet lm_head.weight differs.")
             for name in (name for tensor in skipped for name in tensor.names):
                 stored.pop(name, None)
+            adapters, rows = self.adapter.load(self.tensors, wanted) if self.adapter else ({}, {})
+            for tensor in (t for t in tensors if self.new_tokens and t.weights[0] in _TABLES):
+                if (old := stored.get(tensor.name)) and old.get_shape()[0] == arch.vocab_size:
+                    stored[tensor.name] = self._grown(
+                        old[:], wanted[tensor.weights[0]], rows.get(tensor.weights[0])
+                    )
             self._check(tensors, stored, wanted)
             # `hold` runs here, in order, since all processes must run its programs together.
-            with concurrent.futures.ThreadPoolExecutor(_READERS) as pool:
-                read = functools.partial(_read, stored=stored, wanted=wanted)
-                loaded = pool.map(read, tensors, buffersize=2 * _READERS)
-                return {name: hold(name, x) for arrays in loaded for name, x in arrays.items()}
+            with (
+                concurrent.futures.ThreadPoolExecutor(_READERS) as pool,
+                console.Progress(f"reading {self.name}", len(tensors), "tensor") as progress,
+            ):
+                read, found = functools.partial(_read, stored=stored, wanted=wanted), {}
+                for name, array in adapters.items():
+                    found[name] = hold(name, _placed(array.__getitem__, wanted[name]))
+                for arrays in pool.map(read, tensors, buffersize=2 * _READERS):
+                    found |= {name: hold(name, x) for name, x in arrays.items()}
+                    progress.advance()
+                return found
+
+    def _grown(self, old: np.ndarray, wanted: Any, given: np.ndarray | None) -> _InMemory:
+        tokens = self.new_tokens
+        grown = np.pad(old.astype(np.float32), ((0, wanted.shape[0] - len(old)), (0, 0)))
+        grown[tokens.start : tokens.stop] = grown[: tokens.start].mean(0)
+        if given is not None:
+            grown[tokens.start : tokens.start + len(given)] = given
+        return _InMemory(grown)
 
     def _split_tensors(self) -> tuple[list[Tensor], list[Tensor]]:
         """Those to read, and those to skip."""
-        tensors = self.family.tensors(table.architecture_of(self.config))
+        tensors = self.tensors
         names = [name for tensor in tensors for name in tensor.weights]
         skipped = {
             n for pattern in self.skip for n in trees.matching("warm_start_skip", pattern, names)
@@ -132,6 +164,30 @@ class HubWeights:
                     )
 
 
+@dataclasses.dataclass
+class _InMemory:
+    """Stands for a tensor in a file."""
+
+    array: np.ndarray
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return self.array[index]
+
+    def get_shape(self) -> list[int]:
+        return list(self.array.shape)
+
+    def get_dtype(self) -> str:
+        return "F32"
+
+
+def _placed(read_shard: Callable[[Any], np.ndarray], target: Any) -> jax.Array:
+    return jax.make_array_from_callback(
+        target.shape,
+        target.sharding,
+        lambda index: np.ascontiguousarray(read_shard(index), target.dtype),
+    )
+
+
 def _read(tensor: Tensor, stored: Any, wanted: Mapping[str, Any]) -> dict[str, jax.Array]:
     def read_weight(place: int, target: Any) -> jax.Array:
         def read_shard(index: Any) -> np.ndarray:
@@ -139,12 +195,11 @@ def _read(tensor: Tensor, stored: Any, wanted: Mapping[str, Any]) -> dict[str, j
             slices = [slice(span.start, span.stop) for span in spans]
             if tensor.experts:
                 parts = [stored[name][tuple(slices[1:])] for name in tensor.names[slices[0]]]
-                return np.stack(parts).astype(target.dtype, copy=False)
+                return np.stack(parts)
             whole, shift = stored[tensor.name], place * target.shape[0]
             slices[0] = slice(spans[0].start + shift, spans[0].stop + shift)
-            piece = whole[tuple(slices[::-1])].T if tensor.transposed else whole[tuple(slices)]
-            return np.ascontiguousarray(piece, target.dtype)
+            return whole[tuple(slices[::-1])].T if tensor.transposed else whole[tuple(slices)]
 
-        return jax.make_array_from_callback(target.shape, target.sharding, read_shard)
+        return _placed(read_shard, target)
 
     return {name: read_weight(place, wanted[name]) for place, name in enumerate(tensor.weights)}

@@ -90,6 +90,8 @@ class TextGenerator:
                 sampling.set_from_text(name, value)
             else:
                 setattr(sampling, name, value)
+        if "default_stop" in row and sampling.num_beams == 1 and sampling.json_schema is None:
+            sampling.stop = sampling.stop or row["default_stop"]
         template = template_of(self.tokenizer) if is_chat(row) else None
         if sampling.eos_ids is None or sampling.ignore_eos:
             known = [

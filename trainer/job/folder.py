@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 
 from ..config.values import Natural
 from ..core import files, locks, threads
-from ..core.errors import UserError
+from ..core.errors import Preempted, RunError, UserError
 from ..core.hook import Hook
 
 Step = Natural | Literal["best", "latest"]
@@ -29,6 +29,8 @@ class Job:
         self.checkpoints = self.folder / "checkpoints"
         self.summaries = self.folder / "summaries"
         self.status = self.folder / "status"
+        self.progress: dict[str, Any] = {}
+        """What the trainer's heartbeat tells."""
         self._heartbeat_seconds = (
             locks.BUCKET_HEARTBEAT_SECONDS if files.is_remote(self.folder) else 0.5
         )
@@ -54,11 +56,32 @@ class Job:
             )
 
         self.create()
-        with (
-            locks.locked(self.status / "trainer.lock", refuse),
-            self._heartbeat(self.status / "trainer.json", dict),
-        ):
+        path = self.status / "trainer.json"
+        with locks.locked(self.status / "trainer.lock", refuse):
+            try:
+                with self._heartbeat(path, lambda: self.progress | {"ended": False}):
+                    yield
+            finally:
+                self._beat(path, self.progress | {"ended": True})
+
+    @contextlib.contextmanager
+    def recording_failures(self) -> Iterator[None]:
+        try:
             yield
+        except Exception as error:
+            if not isinstance(error, Preempted):
+                reason = (
+                    str(error)
+                    if isinstance(error, RunError)
+                    else f"{type(error).__name__}: {error}"
+                )
+                with contextlib.suppress(OSError):
+                    mark = {
+                        "finished": self.training_finished(),
+                        "failure": reason.partition("\n")[0],
+                    }
+                    files.write_json(self.status / "training.json", mark)
+            raise
 
     def trainer_heartbeat(self) -> Any:
         """Changes for as long as a trainer lives."""
@@ -91,15 +114,17 @@ class Job:
 
     @contextlib.contextmanager
     def _heartbeat(self, path: epath.Path, content: Callable[[], dict[str, Any]]) -> Iterator[None]:
-        def beat() -> None:
-            # A full or read-only disk is for the real work to report.
-            with contextlib.suppress(OSError):
-                sender = {"host": socket.gethostname(), "pid": os.getpid(), "time": time.time()}
-                files.write_json(path, sender | content(), durable=False)
-
-        beat()
-        with threads.repeating(beat, self._heartbeat_seconds, "heartbeat"):
+        self._beat(path, content())
+        with threads.repeating(
+            lambda: self._beat(path, content()), self._heartbeat_seconds, "heartbeat"
+        ):
             yield
+
+    def _beat(self, path: epath.Path, content: dict[str, Any]) -> None:
+        # A full or read-only disk is for the real work to report.
+        with contextlib.suppress(OSError):
+            sender = {"host": socket.gethostname(), "pid": os.getpid(), "time": time.time()}
+            files.write_json(path, sender | content, durable=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -17,9 +17,10 @@ from ..data.io.cache import content_digest
 from ..distributed import processes
 from ..tasks.steps import Forward, forward_step
 from .folder import Job, Launch
+from .history import read_rows
 from .provenance import Provenance, are_unchanged
 from .session import Session, Weights
-from .summaries import Summaries, read_rows
+from .summaries import Summaries
 from .writer import ResumableWriter
 
 
@@ -38,7 +39,7 @@ class Pass(abc.ABC):
         self.provenance = Provenance(session, dataset, content)
         self._recomputes = launch.recompute
         self._summaries_folder = job.summaries / f"{self.kind}_test_{dataset.name}"
-        self.summaries = Summaries(self._summaries_folder)
+        self.summaries = Summaries(self._summaries_folder, session.experiment.trackers)
         self.outputs = job.folder / self.output_name / dataset.name
         self._receipts = job.status / f"{self.kind}_{dataset.name}"
         self._step: Any = None

@@ -13,7 +13,7 @@ from ..core.protocols import Assets
 from ..kernels import target
 from .session import build
 
-_TOKENIZER_KNOBS = ("tokenizer", "add_bos")
+_TOKENIZER_KNOBS = ("tokenizer", "add_bos", "chat_template", "add_tokens")
 
 
 def resolve(
@@ -50,9 +50,8 @@ def _is_stored_narrow(experiment: Experiment) -> bool:
 
 def _take_tokenizer(experiment: Experiment, source: Checkpoint) -> None:
     """A warm start keeps its source's vocabulary, if it has the same kind of tokenizer."""
-    knobs, assets = experiment.knob_values(), source.assets()
-    names = (*_TOKENIZER_KNOBS, "pretrained")
-    if "tokenizer" in assets and all(source.manifest.knobs.get(n) == knobs.get(n) for n in names):
+    assets = source.assets()
+    if "tokenizer" in assets and _agree(experiment, source, *_TOKENIZER_KNOBS, "pretrained"):
         experiment.use_assets(Assets({"tokenizer": assets["tokenizer"]}))
 
 
@@ -88,11 +87,18 @@ def _inherit(
             experiment.inherit(name, stored)
         elif name not in own and (Role.KEPT in knob.roles or name in manifest.overridden):
             experiment.inherit(name, stored)
-    assets, knobs = checkpoint.assets(), experiment.knob_values()
-    stored = checkpoint.manifest.knobs
-    if any(knobs[name] != stored.get(name) for name in _TOKENIZER_KNOBS if name in knobs):
+    assets = checkpoint.assets()
+    if not _agree(experiment, checkpoint, *_TOKENIZER_KNOBS):
         assets.pop("tokenizer", None)  # Training with --allow_config_change asks for another.
     experiment.use_assets(Assets(assets, is_restored=True))
+
+
+def _agree(experiment: Experiment, checkpoint: Checkpoint, *names: str) -> bool:
+    """A knob that one of the two lacks counts as unset."""
+    pairs = ((getattr(experiment, n, None), checkpoint.manifest.knobs.get(n)) for n in names)
+    return all(
+        ours == theirs or (ours in (None, []) and theirs in (None, [])) for ours, theirs in pairs
+    )
 
 
 def model_digest(experiment: Experiment, checkpoint: Checkpoint) -> str:

@@ -71,7 +71,7 @@ def _is_same_run(experiment: Experiment, newest: Checkpoint) -> bool:
         wanted = resolve(experiment, newest, training=True)
     knobs = wanted.knobs()
     return all(
-        name in ("num_train_steps", "microbatches") or Role.LOCAL in knobs[name].roles
+        name in ("num_train_steps", "num_epochs", "microbatches") or Role.LOCAL in knobs[name].roles
         for name in changed_knobs(wanted, newest)
     )
 

@@ -154,13 +154,15 @@ class Session:
             self.task.model = plan.model
         return plan
 
-    def feed(self, dataset: Dataset, start: int = 0) -> tuple[Generator[Fed], int]:
+    def feed(
+        self, dataset: Dataset, start: int = 0, stop: int | None = None
+    ) -> tuple[Generator[Fed], int]:
         """The dataset's batches on the devices, and the number of microbatches in each."""
         plan = self.plan(dataset, lambda: first_row(dataset))
         if dataset.is_training and plan.memory:
             console.say(plan.describe(self.backend.memory))
         count = plan.microbatches
-        return feed(dataset, self.backend, count, start, self.runtime.prefetch_batches), count
+        return feed(dataset, self.backend, count, start, self.runtime.prefetch_batches, stop), count
 
     def weights(
         self, checkpoint: Checkpoint | None, dtype: str | None = None, for_engine: bool = False

@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from etils import epath
@@ -11,16 +10,18 @@ from etils import epath
 from ..core import files, imports, locks
 from ..core.protocols import Record
 from ..distributed import processes
-
-_METRICS = "metrics.jsonl"
+from .history import METRICS, read_rows
 
 
 class Summaries:
     """Writes the metrics and texts of one summary folder."""
 
-    def __init__(self, folder: epath.Path, first_step: int | None = None) -> None:
+    def __init__(
+        self, folder: epath.Path, trackers: Sequence[str], first_step: int | None = None
+    ) -> None:
         """TensorBoard forgets what earlier writers said from `first_step` on."""
         self._folder, self._first_step = folder, first_step
+        self._has_events = "tensorboard" in trackers and processes.is_leader()
 
     def append(self, row: Record) -> None:
         """For a step later than any so far."""
@@ -30,7 +31,7 @@ class Summaries:
             _write_rows(self._folder, [*read_rows(self._folder), row])
         else:
             self._folder.mkdir(parents=True, exist_ok=True)
-            with (self._folder / _METRICS).open("ab") as file:
+            with (self._folder / METRICS).open("ab") as file:
                 file.write(files.json_line(row))
         self._scalars(row)
 
@@ -42,16 +43,17 @@ class Summaries:
             self._scalars(row)
 
     def text(self, tag: str, text: str, step: int) -> None:
-        if processes.is_leader():
+        if self._has_events:
             self._events.text(tag, text, step)
 
     def image(self, tag: str, pixels: Any, step: int) -> None:
-        if processes.is_leader():
+        if self._has_events:
             self._events.image(tag, pixels, step)
 
     def _scalars(self, row: Record) -> None:
         finite = {name: value for name, value in row.items() if abs(value) < 1e38}
-        self._events.scalars(finite, finite.pop("step"))
+        if self._has_events:
+            self._events.scalars(finite, finite.pop("step"))
 
     @functools.cached_property
     def _events(self) -> Any:
@@ -63,17 +65,10 @@ class Summaries:
         return Events(self._folder, self._first_step)
 
 
-def read_rows(folder: epath.Path) -> list[Record]:
-    """A line that a crash cut short is left out."""
-    path = folder / _METRICS
-    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    return [json.loads(line) for line in lines if line.endswith(b"}\n")]
-
-
 def forget_after(summaries: epath.Path, step: int) -> None:
     """Drops the rows of steps that training is about to take again."""
     for folder in files.matching(summaries, "*"):
-        if (folder / _METRICS).exists():
+        if (folder / METRICS).exists():
             with _rewriting(folder) as rows:
                 rows[:] = [row for row in rows if row["step"] <= step]
 
@@ -88,5 +83,5 @@ def _rewriting(folder: epath.Path) -> Iterator[list[Record]]:
 
 
 def _write_rows(folder: epath.Path, rows: list[Record]) -> None:
-    with files.atomic_writer(folder / _METRICS) as file:
+    with files.atomic_writer(folder / METRICS) as file:
         file.writelines(map(files.json_line, rows))

@@ -17,7 +17,7 @@ class Best:
     """Tracks the best score on the first evaluation set, and the evaluations since."""
 
     def __init__(self, experiment: Experiment) -> None:
-        self._experiment = experiment
+        self.experiment = experiment
         self.is_wanted = experiment.save_best or bool(experiment.early_stopping_patience)
         self.record: Record | None = None
         """As a manifest stores it. It is replaced, not changed: a save may be reading it."""
@@ -27,7 +27,7 @@ class Best:
     def resume(self, manifest: Manifest) -> None:
         measure = ("best_metric", "best_mode")
         self._same_metric = all(
-            manifest.knobs.get(n) == getattr(self._experiment, n) for n in measure
+            manifest.knobs.get(n) == getattr(self.experiment, n) for n in measure
         )
         self.record = manifest.best if self._same_metric or self.is_wanted else None
 
@@ -55,12 +55,12 @@ class Best:
 
     @property
     def is_out_of_patience(self) -> bool:
-        patience = self._experiment.early_stopping_patience
+        patience = self.experiment.early_stopping_patience
         return bool(patience and self.record and self.record["evaluations_since"] >= patience)
 
     def update(self, row: Record) -> bool:
         """Takes an evaluation's row. Returns whether its step should be saved as the best."""
-        experiment, best, metric = self._experiment, self.record, self._experiment.best_metric
+        experiment, best, metric = self.experiment, self.record, self.experiment.best_metric
         value, sign = self._value(row), 1 if experiment.best_mode == "min" else -1
         facts = self._basis | {"last": [row["step"], value]}
         if math.isfinite(value) and (best is None or sign * value < sign * best["value"]):
@@ -74,11 +74,11 @@ class Best:
 
     def show(self) -> None:
         if best := self.record:
-            metric = self._experiment.best_metric
+            metric = self.experiment.best_metric
             console.say(f"Best {metric}: {best['value']:.4f} at step {best['step']}.")
 
     def _value(self, row: Record) -> float:
-        metric = self._experiment.best_metric
+        metric = self.experiment.best_metric
         if metric not in row:
             raise unknown("best_metric", metric, row, f"Evaluation gives: {', '.join(row)}.")
         return math.nan if row[metric] is None else row[metric]

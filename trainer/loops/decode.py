@@ -12,6 +12,7 @@ from ..core import console, files
 from ..core.errors import UserError
 from ..core.protocols import Dataset, ProcessesDecodeOutput, Record, Tree
 from ..data.io.sources import Source
+from ..data.text.answers import graded
 from ..data.text.examples import all_text
 from ..data.text.prompts import PromptSet, identity_of, reference_of
 from ..distributed import processes
@@ -65,7 +66,7 @@ class Decoding(Pass):
                     len(sample["tokens"]) for sample in result.get("samples", [result])
                 )
                 if draft:
-                    draft.append(_record(number, where, row, result))
+                    draft.append(_record(number, where, row, result, self._prompts.answer_pattern))
                 progress.advance()
                 if jax.process_count() == 1:  # Several would not be at the same row.
                     check_stop()
@@ -155,6 +156,7 @@ def make_generator(
     assert tokenizer
     settings = settings.with_knobs(num_pages=num_pages or settings.num_pages)
     calibration = _calibration_tokens(session)
+    _say_which_defaults_are_not_followed(session, sampling)
     engines = [
         Engine(
             model,
@@ -172,6 +174,28 @@ def make_generator(
     return TextGenerator(engines, tokenizer, sampling, session.experiment.seed, process)
 
 
+def _say_which_defaults_are_not_followed(session: Session, sampling: Sampling) -> None:
+    published = getattr(session.task.pretrained, "generation_config", {})
+    names = ["repetition_penalty", "num_beams"]
+    if published.get("do_sample"):
+        published, names = (
+            {"temperature": 1.0} | published,
+            ["temperature", "top_k", "top_p", "min_p", *names],
+        )
+    flags = [
+        f"--fdl.{name}={published[name]}"
+        for name in names
+        if isinstance(published.get(name), int | float)
+        and published[name] != getattr(sampling, name)
+        and name not in session.experiment.overridden()
+    ]
+    if flags:
+        console.say_once(
+            "This run does not follow the model's generation_config.json. To do so, add "
+            f"{' '.join(flags)}"
+        )
+
+
 def _calibration_tokens(session: Session) -> list[int]:
     settings, tokenizer = decode_settings(session)[1], session.task.tokenizer
     if settings.kv_cache_dtype != "int8_static" or not tokenizer:
@@ -182,13 +206,12 @@ def _calibration_tokens(session: Session) -> list[int]:
     return list(itertools.islice(tokens, _CALIBRATION_TOKENS))
 
 
-def _record(number: int, where: str, row: Record, result: Record) -> Record:
+def _record(number: int, where: str, row: Record, result: Record, pattern: str | None) -> Record:
     record = identity_of(number, row) | result
     if "error" in record:
         record["error"] = f"{where}: {record['error']}"
     if reference := reference_of(row):
-        matches = "error" not in record and record["text"].strip() == reference.strip()
-        record |= {"reference": reference, "exact_match": matches}
+        record |= graded(None if "error" in record else record["text"], reference, pattern)
     return record
 
 

@@ -25,13 +25,25 @@ class ShowProgress(_BuiltIn):
         self._bar = self._stack.enter_context(
             console.Progress("train", total, "step", self._run.step)
         )
+        self._tell(None)
 
     def after_step(self, step: int, metrics: Mapping[str, Any], state: Any) -> None:
         self._bar.advance()
         self._bar.show(status(self._run.meter.latest))
+        self._tell(self._run.meter.seconds_for_a_step)
 
     def close(self) -> None:
         self._stack.close()
+
+    def _tell(self, pace: float | None) -> None:
+        run, total = self._run, self._run.experiment.num_train_steps
+        left = pace and pace * (total - run.step)
+        run.job.progress = {
+            "model": run.experiment.qualified_name(),
+            "step": run.step,
+            "num_train_steps": total,
+            "seconds_left": left,
+        }
 
 
 class KeepBest(_BuiltIn):
@@ -50,7 +62,9 @@ class WriteSummaries(_BuiltIn):
     runs_after_a_failure = True
 
     def before_training(self, trainer: Any) -> None:
-        self._summaries = Summaries(self._run.job.summaries / "train", self._run.step + 1)
+        self._summaries = Summaries(
+            self._run.job.summaries / "train", self._run.experiment.trackers, self._run.step + 1
+        )
         self._config_text = self._run.config_text
 
     def after_step(self, step: int, metrics: Mapping[str, Any], state: Any) -> None:
@@ -90,6 +104,7 @@ class RunPasses(_BuiltIn):
 
 def status(row: Record) -> str:
     parts = [f"loss {row['loss']:.4f}", f"{row['tokens_per_second']:,.0f} tokens/s"]
+    parts += [f"epoch {row['epoch']:.2f}"] if "epoch" in row else []
     parts += [f"MFU {row['mfu']:.1%}"] if "mfu" in row else []
     parts += [f"{row['skipped_steps']} non-finite steps skipped"] if row["skipped_steps"] else []
     return "  ".join(parts)

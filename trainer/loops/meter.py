@@ -1,6 +1,7 @@
 """Reads the results of training steps without holding up the devices."""
 
 import collections
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -43,21 +44,29 @@ class Meter:
     are not queued at all: after a signal, only the one under way is finished before saving.
     """
 
-    def __init__(self, started_at: float, flops_per_step: float | None, most_skipped: int) -> None:
+    def __init__(
+        self,
+        started_at: float,
+        flops_per_step: float | None,
+        most_skipped: int,
+        tokens_seen: int | None = 0,
+    ) -> None:
         """Raises once `most_skipped` steps in a row were not finite."""
         self._started_at, self._most_skipped = started_at, most_skipped
-        self._skipped_in_a_row, self._is_paused = 0, False
+        self._skipped_in_a_row, self._is_paused, self.tokens_seen = 0, False, tokens_seen
+        self.seconds_for_a_step: float | None = None
         peak = hardware.peak_flops(jax.local_devices()[0].device_kind)
         self._peak_seconds = (
             flops_per_step / (peak * jax.device_count()) if flops_per_step and peak else None
         )
-        self._queued: collections.deque[tuple[int, Any]] = collections.deque()
+        self._queued: collections.deque[tuple[Record, Any]] = collections.deque()
         self._compiling = self._is_slow = True
         self.latest: Record = {}
         self.restart()
 
-    def add(self, step: int, results: Any) -> StepMetrics:
-        self._queued.append((step, results))
+    def add(self, place: Record, results: Any) -> StepMetrics:
+        """`place` has the `step`, and any `epoch`."""
+        self._queued.append((place, results))
         self._read_until(0 if self._is_slow else _STEPS_AHEAD)
         return StepMetrics(self.drain)
 
@@ -87,16 +96,20 @@ class Meter:
         self._since, self._tokens, self._steps = time.monotonic(), 0.0, 0
 
     def _read(self) -> None:
-        step, results = self._queued.popleft()
+        place, results = self._queued.popleft()
         # Python handles no signal while it waits inside JAX.
         while self._is_slow and not jax.tree.leaves(results)[0].is_ready():
             time.sleep(0.002)
         metrics, gauges = jax.tree.map(lambda array: array.item(), results)
         now, self._skipped_in_a_row = time.monotonic(), gauges.pop("skipped_in_a_row")
-        self._tokens += metrics["tokens"][0] if "tokens" in metrics else metrics["loss"][1]
+        tokens = metrics["tokens"][0] if "tokens" in metrics else metrics["loss"][1]
+        self._tokens += tokens
         self._steps += 1
         self._is_slow = self._compiling or now - self._since > _SLOW_SECONDS * self._steps
-        self.latest = {"step": step, "loss": float("nan"), **means(metrics), **gauges}
+        self.latest = {**place, "loss": float("nan"), **means(metrics), **gauges}
+        if self.tokens_seen is not None and math.isfinite(tokens):
+            self.latest["tokens_seen"] = self.tokens_seen = self.tokens_seen + round(tokens)
+        self.seconds_for_a_step = None if self._compiling else (now - self._since) / self._steps
         self.latest["tokens_per_second"] = self._tokens / (now - self._since)
         self.latest["elapsed_seconds"] = time.time() - self._started_at
         if self._peak_seconds:

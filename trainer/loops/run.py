@@ -1,10 +1,12 @@
 """A training run: what it starts from, its state, and how it saves and evaluates that."""
 
 import contextlib
+import copy
 import functools
 import time
 import uuid
 from collections.abc import Callable
+from typing import Any
 
 from ..checkpoints.format import Damaged, Manifest, step_folder
 from ..checkpoints.manager import Checkpointer
@@ -18,7 +20,7 @@ from ..core.hook import Hook
 from ..core.protocols import CountsFlops, Record
 from ..data.io.sources import PYDOC
 from ..distributed import processes
-from ..job import resolve, restore
+from ..job import length, resolve, restore
 from ..job.folder import Launch
 from ..job.passes import Pass
 from ..job.session import Session, Weights, first_row
@@ -26,6 +28,7 @@ from .best import Best
 from .decode import decodings
 from .evaluate import evaluations
 from .meter import Meter
+from .trackers import tracker_hooks
 
 
 class Run:
@@ -40,7 +43,10 @@ class Run:
         self.experiment = experiment = resolve.resolve(
             experiment, checkpoint, training=True, warm_source=warm_source
         )
-        self._overridden = experiment.overridden()
+        self._overridden, epochs = experiment.overridden(), length.epochs_of(experiment)
+        if checkpoint and not self.start.is_own and "trackers" not in self._overridden:
+            # Another job's checkpoint must not make this one send anything.
+            self._resolve(trackers=type(experiment).trackers)
         if checkpoint:
             self._overridden |= experiment.knobs().keys() & checkpoint.manifest.overridden
             fixed = (Role.WEIGHTS, Role.RUN) if self.start.is_own else (Role.WEIGHTS,)
@@ -49,7 +55,7 @@ class Run:
 
         self.best = Best(experiment)
         roles = ["train", "eval", *["decode"] * launch.decode_during_train]
-        self.session = session = Session(experiment, launch.runtime, roles)
+        self.session = session = Session(self.experiment, launch.runtime, roles)
         self._retention = Retention(
             experiment.save_max_to_keep,
             parse_duration("save_keep_interval_duration", experiment.save_keep_interval_duration),
@@ -67,13 +73,29 @@ class Run:
         self.check_stop: Callable[[], None] = lambda: None
         if checkpoint:
             self._continue_from(checkpoint.manifest)
+        self.stop = length.rows_in(epochs, self.data) if epochs else None
+        """The position in the data at which the last epoch ends."""
+        if self.stop or experiment.num_epochs:
+            self._overridden |= set() if epochs else {"num_epochs"}  # So that it stays unset.
+            steps = self.stop and length.steps_until(self.stop, self.data, self.step, self.position)
+            self._resolve(
+                num_epochs=epochs,
+                num_train_steps=experiment.num_train_steps if steps is None else steps,
+            )
+            self.session = session = Session(self.experiment, launch.runtime, roles)
+            self.best.experiment = self.experiment
+        for change in resolve.changes(self.experiment, checkpoint) if checkpoint else ():
+            console.say(f"Changed: {change}.")
 
-        evaluates = launch.eval_on_test or self.best.is_wanted
+        is_held_out = getattr(experiment, "eval_fraction", None)
+        evaluates = launch.eval_on_test or self.best.is_wanted or is_held_out
         self.evaluations = evaluations(session, launch) if evaluates else []
         self.decodings = decodings(session, launch) if launch.decode_during_train else []
         self.decode_interval = experiment.decode_interval_steps or experiment.eval_interval_steps
-        self.hooks = [*map(_checked, experiment.hooks()), *launch.hooks]
+        self.hooks = [*map(_checked, self.experiment.hooks()), *launch.hooks]
+        self.trackers = tracker_hooks(self.experiment.trackers)
         named = trees.flatten(session.layout)
+        assert session.task.learner
         session.task.learner.check({name: named[name] for name in session.task.trainable(named)})
         self.state = restore.initial_state(session, checkpoint, warm_source)
         self._saved_step = self.step if self.start.is_own else None
@@ -98,7 +120,14 @@ class Run:
         if isinstance(model, CountsFlops):
             flops = model.training_flops(first_row(self.data)) * self.data.batch_size
         most_skipped = min(self.experiment.max_skipped_steps, self.experiment.num_train_steps)
-        return Meter(self.launch.started_at, flops, most_skipped)
+        checkpoint = self.start.checkpoint
+        seen = checkpoint.manifest.tokens_seen if checkpoint and checkpoint.step else 0
+        return Meter(self.launch.started_at, flops, most_skipped, seen)
+
+    @property
+    def place(self) -> Record:
+        rows = self.data.num_rows()
+        return {"step": self.step} | ({"epoch": self.position / rows} if rows else {})
 
     @functools.cached_property
     def config_text(self) -> str:
@@ -128,7 +157,9 @@ class Run:
         doing = "Training has already finished" if self.is_finished else "Resuming"
         console.say(f"{doing} at step {self.step}, from {checkpoint.path}")
         if self.is_finished and resolve.changes(self.experiment, checkpoint):
-            console.say("To train on, raise num_train_steps; to start over, use a new folder.")
+            console.say(
+                "To train on, raise num_train_steps or num_epochs; to start over, use a new folder."
+            )
         # A crash may have come between this step's save and its evaluation.
         if self._is_of_this_model(checkpoint):
             self.run_passes(self.evaluations * self.is_due(self.experiment.eval_interval_steps))
@@ -176,6 +207,7 @@ class Run:
         self.must_save = False
         if self._saved_step == self.step:
             return
+        self.meter.drain()
         manifest = Manifest(
             step=self.step,
             id=self._weights_id(),
@@ -187,6 +219,7 @@ class Run:
             data_fingerprint=self._fingerprint,
             origin=self.start.origin,
             best=self.best.record,
+            tokens_seen=self.meter.tokens_seen,
         )
         self.checkpointer.save(trees.flatten(self.state), manifest, self.experiment.assets.values)
         self._saved_step = self.step
@@ -207,10 +240,22 @@ class Run:
             self.best.resume(manifest)
         if manifest.data_fingerprint == self._fingerprint:
             self.position = manifest.data_position
+            if (
+                length.rewrites_the_mixture(experiment, manifest)
+                and not self.launch.allow_config_change
+            ):
+                resolve.refuse_changes(
+                    checkpoint,
+                    ["mixture_schedule or batch_size has changed for steps that are done"],
+                )
         else:
             self._take_new_data(checkpoint)
-        for change in resolve.changes(experiment, checkpoint):
-            console.say(f"Changed: {change}.")
+
+    def _resolve(self, **knobs: Any) -> None:
+        """For what becomes known only now. These do not count as the user's overrides."""
+        changed = copy.copy(self.experiment)
+        vars(changed).update(knobs)
+        self.experiment = changed
 
     def _take_new_data(self, checkpoint: Checkpoint) -> None:
         experiment = self.experiment

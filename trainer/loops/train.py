@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 
 from ..checkpoints.format import list_steps
@@ -56,6 +57,9 @@ class Trainer(Run):
     def train(self, stack: contextlib.ExitStack) -> Record:
         stack.enter_context(watched(self.launch.runtime, lambda: f"Step {self.step + 1}"))
         self.open_folder(stack)
+        stack.enter_context(
+            self.job.recording_failures() if processes.is_leader() else contextlib.nullcontext()
+        )
         self.hooks += self._built_in_hooks()
         for hook in self.hooks:
             hook.before_training(self)
@@ -85,7 +89,7 @@ class Trainer(Run):
         if self.is_finished:
             return
         session = self.session
-        batches, microbatches = session.feed(self.data, self.position)
+        batches, microbatches = session.feed(self.data, self.position, self.stop)
         stack.enter_context(contextlib.closing(batches))
         step = functools.partial(train_step, session.task, session.backend, microbatches)
         update = session.backend.compile_update(step, self.state)
@@ -97,8 +101,8 @@ class Trainer(Run):
                 hook.before_step(self.step + 1, self.state)
             self.state, results = update(self.state, batch)
             self.step += 1
-            self.position += self.data.batch_size
-            metrics = self.meter.add(self.step, results)
+            self.position = min(self.position + self.data.batch_size, self.stop or sys.maxsize)
+            metrics = self.meter.add(self.place, results)
             self.is_stopping = stop.is_due()
             yield metrics
             if self.is_stopping or self.is_finished:
@@ -146,6 +150,7 @@ class Trainer(Run):
             hooks.ShowProgress(self),
             *([hooks.KeepBest(self)] if keeps_best else []),
             hooks.WriteSummaries(self),
+            *self.trackers,
             hooks.SaveCheckpoints(self),
             *(hooks.RunPasses(self, each, every) for each, every in passes if each),
         ]

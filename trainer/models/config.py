@@ -92,6 +92,8 @@ class DecoderConfig:
     lora_targets: tuple[str, ...] = LORA_TARGETS
     prefix_length: int = 0
     """Learned keys and values in each layer, which every token sees."""
+    new_tokens: range = range(0)
+    """Their rows of the tables are trained beside adapters too."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "lora_targets", tuple(self.lora_targets))

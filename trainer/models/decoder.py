@@ -68,11 +68,8 @@ class Decoder(nn.Module):
 
     def setup(self) -> None:
         arch, std = self.config.architecture, self.config.init_std
-        table = (arch.vocab_size, arch.model_dim), ("vocab", "embed"), std
-        self.token_table = weight(self, "embedding", *table)
-        self.output_table = self.token_table
-        if not arch.tie_embeddings:
-            self.output_table = weight(self, "unembedding", *table)
+        self.token_table = self._table("embedding")
+        self.output_table = self.token_table if arch.tie_embeddings else self._table("unembedding")
         if arch.rope is None:
             size = (arch.context, arch.model_dim)
             self.position_table = weight(self, "positions", size, (None, "embed"), std)
@@ -151,6 +148,20 @@ class Decoder(nn.Module):
         real = (batch.get("segment_ids", jnp.ones_like(batch["inputs"])) > 0)[..., None]
         total = jnp.where(real, self.compute_predictions(batch)["hidden"], 0).sum(1)
         return {"embedding": total / jnp.maximum(real.sum(1), 1)}
+
+    @nn.nowrap
+    def _table(self, name: str) -> Any:
+        config, width = self.config, self.config.architecture.model_dim
+        shape, tokens = (config.architecture.vocab_size, width), config.new_tokens
+        table = weight(self, name, shape, ("vocab", "embed"), config.init_std)
+        is_frozen = config.lora_rank or config.prefix_length
+        # The engine's weights have these rows added in already.
+        if self.has_variable("params", f"new_{name}") or (
+            tokens and is_frozen and self.is_initializing()
+        ):
+            rows = weight(self, f"new_{name}", (len(tokens), width), (None, "embed"))
+            return lora.plus_rows(table, rows, tokens)
+        return table
 
     def _input_embeddings(self, batch: Batch) -> InputEmbeddings | None:
         return None
@@ -357,6 +368,7 @@ class Decoder(nn.Module):
         with them merged. `auto` follows the model, and leaves quantized weights as they are.
         `packs` lays matrices out for the kernels, after which nothing else can read them."""
         config, width = self.config, self.config.architecture.model_dim
+        params = params if block else lora.with_new_rows(params, config.new_tokens)
         if dtype != "auto":
             params = dequantized(params)
         else:

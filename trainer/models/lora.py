@@ -6,7 +6,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-ADAPTER = r"\.(lora_[ab]|prefix_key|prefix_value)$"
+from ..kernels.quantized import dequantized
+
+ADAPTER = r"\.(lora_[ab]|prefix_key|prefix_value)$|^new_(un)?embedding$"
 """The weights that are added to a trained model, and trained in its place."""
 
 
@@ -20,6 +22,19 @@ def merged(weights: dict[str, Any], scale: float) -> dict[str, Any]:
     for name, update in _updates(weights, scale):
         result[name] += update
     return result
+
+
+def with_new_rows(weights: dict[str, Any], tokens: range) -> dict[str, Any]:
+    """What was learned for new `tokens` beside frozen tables, added into those."""
+    result = dict(weights)
+    for table in ("embedding", "unembedding"):
+        if f"new_{table}" in result:
+            result[table] = plus_rows(result[table], result.pop(f"new_{table}"), tokens)
+    return result
+
+
+def plus_rows(table: Any, rows: Any, tokens: range) -> Any:
+    return jnp.float32(dequantized(table)).at[tokens.start : tokens.stop].add(rows)
 
 
 def surviving_share(weights: dict[str, Any], scale: float, dtype: str) -> float:

@@ -27,6 +27,8 @@ class Learner:
     schedule: str | optax.Schedule = "cosine"
     warmup_steps: int = 0
     final_lr_fraction: float = 0.1
+    decay_steps: int | None = None
+    """Before these last steps, the rate is constant."""
     weight_decay: float = 0.0
     beta1: float = 0.9
     beta2: float = 0.99
@@ -40,6 +42,7 @@ class Learner:
     """Patterns that are exempt from `train_only`."""
     dtype: str = "float32"
     """The model's. On an accelerator, Muon multiplies in it and pmap sends gradients in it."""
+    layer_stats: bool = False
 
     def __post_init__(self) -> None:
         if not (isinstance(self.schedule, str) or callable(self.schedule)):
@@ -48,6 +51,8 @@ class Learner:
             )
         if not isinstance(self.optimizer, str | optax.GradientTransformation):
             raise UserError(f"An optimizer must be one of optax's, not {self.optimizer!r:.60}.")
+        if self.decay_steps and self.schedule == "constant":
+            raise UserError("decay_steps contradicts schedule=constant. Use schedule=wsd.")
         if self.train_also and not self.train_only:
             raise UserError("train_also has no effect without lora_rank or prefix_length.")
 
@@ -67,14 +72,14 @@ class Learner:
         """The learning rate of the update that follows `step` completed ones."""
         if not isinstance(self.schedule, str):
             return jnp.asarray(self.schedule(step), jnp.float32)
-        done = jnp.clip(
-            (step - self.warmup_steps) / max(self.num_steps - self.warmup_steps, 1), 0, 1
-        )
+        length = self.decay_steps or max(self.num_steps - self.warmup_steps, 1)
+        start = self.num_steps - length if self.decay_steps else self.warmup_steps
+        done = jnp.clip((step - start) / length, 0, 1)
         remaining: dict[str, Any] = {
             "constant": lambda: 1.0,
             "cosine": lambda: (1 + jnp.cos(jnp.pi * done)) / 2,
             "linear": lambda: 1 - done,
-            "wsd": lambda: jnp.minimum(1, (1 - done) / 0.4),
+            "wsd": lambda: jnp.minimum(1, (1 - done) / (1 if self.decay_steps else 0.4)),
         }
         if self.schedule not in remaining:
             raise unknown("schedule", self.schedule, remaining)
@@ -104,6 +109,11 @@ class Learner:
 
     def check(self, params: Named) -> None:
         """Refuses an author's optimizer that would raise the loss. `params` may be abstract."""
+        if self.decay_steps and self.decay_steps + self.warmup_steps > self.num_steps:
+            raise UserError(
+                f"decay_steps ({self.decay_steps}) and warmup_steps ({self.warmup_steps}) do not "
+                f"fit in the run's {self.num_steps} steps."
+            )
         if not isinstance(self.optimizer, str) or type(self).direction is not Learner.direction:
             _require_descent(self._optimizer(), params)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from ..backends.base import Backend
 from ..core import trees
@@ -39,6 +40,8 @@ def train_step(
         (trainable, state.opt_state, state.ema, state.model_state),
     )
     gauges = {"grad_norm": norm, "learning_rate": learner.rate_at(state.step)}
+    if learner.layer_stats:
+        gauges |= _layer_stats(trainable, gradients, params)
     state = state.replace(
         step=state.step + 1,
         params=trees.fill(state.params, params),
@@ -50,6 +53,20 @@ def train_step(
     )
     gauges |= {"skipped_steps": state.skipped_steps, "skipped_in_a_row": state.skipped_in_a_row}
     return state, (metrics, gauges)
+
+
+def _layer_stats(before: Tree, gradients: Tree, after: Tree) -> dict[str, jax.Array]:
+    """Of the trained weights, by the first part of their names."""
+    stats = {}
+    for layer in dict.fromkeys(name.partition(".")[0] for name in before):
+        old, gradient, new = (
+            {n: x for n, x in tree.items() if n.partition(".")[0] == layer}
+            for tree in (before, gradients, after)
+        )
+        stats[f"grad_norm/{layer}"] = optax.tree.norm(gradient)
+        stats[f"weight_norm/{layer}"] = optax.tree.norm(new)
+        stats[f"update_norm/{layer}"] = optax.tree.norm(optax.tree.sub(new, old))
+    return stats
 
 
 def gradient_step(

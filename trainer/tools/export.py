@@ -8,13 +8,29 @@ import jax
 from ..config.experiment import Experiment
 from ..core import console, files, trees
 from ..core.errors import UserError
+from ..core.protocols import Record
 from ..hub import export as hub
+from ..hub.card import write_card
 from ..hub.load import HubWeights
+from ..job import history
+from ..job.finder import CheckpointFinder
 from ..job.folder import Launch
+from ..job.session import Session
 from ..kernels.quantized import dequantized
 from ..loops.follow import open_weights
 from ..models import lora
 from ..models.decoder import Decoder
+
+_ALWAYS_TOLD = (
+    "num_train_steps",
+    "batch_size",
+    "optimizer",
+    "learning_rate",
+    "schedule",
+    "dtype",
+    "seed",
+)
+_OF_TRAINING = ("loss", "tokens_seen", "epoch")
 
 
 def export(
@@ -57,6 +73,11 @@ def export(
             hub.write_adapter(*model, base, dtype)
         else:
             hub.write_model(*model, base, dtype)
+        name, (settings, results) = (
+            session.experiment.qualified_name(),
+            _account(session, launch, weights.step),
+        )
+        write_card(draft, name, base and base.name, adapter, weights.step, settings, results)
         _require_empty(target)  # Another export may have finished meanwhile.
         os.replace(draft, target)
     console.say(f"Exported step {weights.step} to {target}")
@@ -65,6 +86,35 @@ def export(
         console.say(
             f"In {dtype}, a weight that tuning moved by under {least:.2%} may be as it was."
         )
+
+
+def _account(session: Session, launch: Launch, step: int) -> tuple[Record, dict[str, Record]]:
+    """The knobs that trained this step, and its metrics. A model that was not trained has none."""
+    finder = CheckpointFinder(launch)
+    if step not in finder.steps():
+        return {}, {}
+    manifest = finder.open(step, verify=False).manifest
+    knobs = {
+        name: x
+        for name, x in manifest.knobs.items()
+        if name in {*manifest.overridden, *_ALWAYS_TOLD}
+    }
+    knobs |= (
+        {"learning_rate": session.task.learner.learning_rate}
+        if session.task.learner and not knobs.get("learning_rate")
+        else {}
+    )
+    rows = {
+        name: {
+            key: x
+            for key, x in row.items()
+            if key in _OF_TRAINING or (name != "train" and key != "step")
+        }
+        for name, folder in history.summary_folders(finder.job.folder).items()
+        for row in history.read_rows(folder)
+        if row["step"] == step
+    }
+    return knobs, rows
 
 
 def _require_empty(target: pathlib.Path) -> None:

@@ -11,6 +11,7 @@ from ..backends.base import bytes_on_a_device
 from ..backends.mesh import mesh_shape
 from ..checkpoints.reader import Checkpoint
 from ..config.experiment import Experiment
+from ..config.help import sentence_for
 from ..core import console, trees
 from ..core.console import format_bytes
 from ..core.errors import UserError, unknown
@@ -94,7 +95,14 @@ def _knobs(experiment: Experiment, before: Record, checkpoint: Checkpoint | None
     rows = [
         [name, origin(name, v), repr(v)] for name, v in sorted(experiment.knob_values().items())
     ]
-    return console.table([["Knob", "Set by", "Value"], *rows])
+    heading, *lines = console.table([["Knob", "Set by", "Value"], *rows]).splitlines()
+    sentences = (sentence_for(type(experiment), row[0]) for row in rows)
+    return "\n".join(
+        [
+            heading,
+            *(f"{line}\n    {text}".rstrip() for line, text in zip(lines, sentences, strict=True)),
+        ]
+    )
 
 
 def _weights(plan: JobPlan) -> str:

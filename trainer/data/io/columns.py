@@ -2,10 +2,14 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ...core.errors import UserError, nearest
+from ...core.errors import UserError, nearest, unknown
+from . import formats
+
+Row = tuple[str, dict[str, Any]]
+"""Where the row stands, for messages, and its fields."""
 
 _ALL_FIELDS = {
     "text",
@@ -40,8 +44,11 @@ class Columns:
         optional: Iterable[str],
         renames: Mapping[str, str],
         keep_others: bool = False,
+        template: Mapping[str, str] | None = None,
+        as_chat: bool = False,
     ) -> None:
-        """A row needs all the fields of one of `shapes`. `renames` maps columns to fields."""
+        """A row needs all the fields of one of `shapes`. `renames` maps columns to fields, and
+        `template` fields to format strings. Instructions become conversations if `as_chat`."""
         self.shapes, self._keeps_others = shapes, keep_others
         self.fields = {*optional, *(field for shape in shapes for field in shape)}
         known = self.fields | _ALL_FIELDS | {IGNORE}
@@ -59,34 +66,89 @@ class Columns:
         own_names = {c: field for c, field in own_names.items() if field not in renamed.values()}
         self._suspect = functools.lru_cache(maxsize=1024)(self._is_suspect)
         self._field_of = {c: f for c, f in (own_names | renamed).items() if f in self.fields}
+        for field in template or ():
+            if field not in _ALL_FIELDS:
+                raise unknown("field in row_template", field, _ALL_FIELDS)
+            if field in renamed.values():
+                raise UserError(f"columns and row_template both give '{field}'. Leave one out.")
+        self._template = formats.RowTemplate(
+            {f: t for f, t in (template or {}).items() if f in self.fields}
+        )
+        self._as_chat = as_chat
+        self._foreign = (
+            {*formats.ALPACA, *formats.SHAREGPT} - renamed.keys()
+            if "messages" in self.fields
+            else set()
+        )
 
     def field_of(self, column: str) -> str | None:
         is_carried = self._keeps_others and column and column not in self.fields
         return self._field_of.get(column.strip().lower(), column if is_carried else None)
 
     def matters(self, column: str) -> bool:
-        return bool(self.field_of(column)) or self._suspect(column)
+        is_source = column.strip().lower() in self._foreign | self._template.columns
+        return is_source or bool(self.field_of(column)) or self._suspect(column)
 
     def suffice(self, names: Iterable[str]) -> bool:
-        found = set(map(self.field_of, names))
-        return any(found.issuperset(shape) for shape in self.shapes)
+        names = list(names)
+        lowered, found = {name.strip().lower() for name in names}, set(map(self.field_of, names))
+        found |= self._template.fields if self._template.columns <= lowered else set()
+        return self._fits(found) or bool(self._form_of(lowered))
 
     def pick(self, where: str, row: Mapping[str, Any]) -> dict[str, Any]:
         """The row's known fields, without those that are null, or NaN as pandas writes it."""
-        present = [
-            name
-            for name, value in row.items()
-            if value is not None and not (isinstance(value, float) and math.isnan(value))
-        ]
+        present = [name for name, value in row.items() if not _is_null(value)]
         pairs = [(field, row[name]) for name in present if (field := self.field_of(name))]
-        fields = dict(pairs)
+        fields, used = dict(pairs), set[str]()
         if len(fields) < len(pairs):
             self.refuse_doubles(where, present)
-        if not any(fields.keys() >= set(shape) for shape in self.shapes):
+        try:
+            if self._template.fields or not self._fits(fields):
+                used = self._convert(fields, row)
+            fields = formats.with_joined_turns(fields) if "prompt" in fields else fields
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+        if not self._fits(fields):
             raise self.missing(where, present)
         for name in filter(self._suspect, present):
-            self._refuse_if_it_matters(where, name, row[name], fields)
+            if name.strip().lower() not in used:
+                self._refuse_if_it_matters(where, name, row[name], fields)
         return fields
+
+    def numbered(self, name: str, rows: Iterable[Mapping[str, Any]]) -> Iterator[Row]:
+        for number, row in enumerate(rows, 1):
+            where = f"{name}, row {number}"
+            yield where, self.pick(where, row)
+
+    def _fits(self, fields: Collection[Any]) -> bool:
+        return any(all(field in fields for field in shape) for shape in self.shapes)
+
+    def _form_of(self, names: Collection[str]) -> Sequence[str]:
+        """The columns of the other trainer's form that a row with these has, if any."""
+        found = self._foreign.intersection(names)
+        if "instruction" in found and ("output" in found or ("prompt",) in self.shapes):
+            return formats.ALPACA
+        return (*formats.SHAREGPT, "system") if found.intersection(formats.SHAREGPT) else ()
+
+    def _convert(self, fields: dict[str, Any], row: Mapping[str, Any]) -> set[str]:
+        """Adds the fields that the template or another form gives. Returns the columns used. A
+        file with none of the template's columns, as for evaluation, may do without it."""
+        lowered = {name.strip().lower(): None if _is_null(x) else x for name, x in row.items()}
+        template = self._template
+        if template.fields and (template.columns & lowered.keys() or not self._fits(fields)):
+            fields |= template.apply(lowered)
+            if "text" in template.fields:  # Or other fields would go before it.
+                for name in {"prompt", "completion", "messages"} - template.fields:
+                    fields.pop(name, None)
+            return template.columns
+        own = {name: x for name, x in lowered.items() if x is not None and name in self._foreign}
+        form = () if self._fits(fields) else self._form_of(own)
+        if form:
+            is_alpaca = form is formats.ALPACA
+            fields |= (
+                formats.from_alpaca(own, self._as_chat) if is_alpaca else formats.from_sharegpt(own)
+            )
+        return set(form)
 
     def _is_suspect(self, column: str) -> bool:
         """Whether an unread column of this name may change what a row means."""
@@ -132,5 +194,9 @@ class Columns:
         return UserError(
             f"{where}: has the columns {[name[:40] for name in present][:30]}, but a row needs "
             f"{needed}.\nMap other names with, for example, "
-            "--fdl.columns='{question: prompt, answer: completion}'."
+            "--fdl.columns='{question: prompt, answer: completion}', or use row_template."
         )
+
+
+def _is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))

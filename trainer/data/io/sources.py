@@ -1,35 +1,26 @@
-"""What a knob such as `train_files` names: paths, globs, TFDS datasets and the built-in text."""
+"""What a knob such as `train_files` names: files, folders, datasets and the built-in text."""
 
 import dataclasses
-import functools
 import glob
 import os
 import platform
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
-from ml_collections import ConfigDict
 
 from ...core import console, files
 from ...core.errors import UserError
 from ...core.protocols import Assets
-from . import readers, tfds
-from .cache import content_digest
+from . import held_out, hub_datasets, readers, tfds
 from .columns import Columns
+from .parts import Part, Sample
+from .text_files import suffix_of
 
 PYDOC = ("pydoc:train", "pydoc:validation")
-
-
-@dataclasses.dataclass(frozen=True)
-class Part:
-    """One file or dataset split."""
-
-    name: str
-    rows: Callable[[Columns], Iterator[readers.Row]]
-    fingerprint: Callable[[ConfigDict], str]
-    """Depends on the content, not on the name."""
-    holds_tokens: bool = False
+_NO_DATA = re.compile(r"(readme|licen[cs]e)\b.*|(dataset_infos?|dataset_dict|state)\.json", re.I)
+_SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(?![a-z])")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,22 +30,51 @@ class Source:
     knob: str
     files: Any
     columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    row_template: Mapping[str, str] = dataclasses.field(default_factory=dict)
     tfds_data_dir: str | None = None
     tfds_download: bool | str = False
     assets: Assets | None = dataclasses.field(default=None, compare=False)
     """Where a job keeps the built-in text, which differs between versions of Python."""
+    eval_fraction: float | None = None
+    is_held_out: bool = False
+    """With an `eval_fraction`, which side of the split this is."""
+    whole: Any = None
+    """For one share of a mixture, the files of all."""
+    sample: Sample | None = None
+
+    def columns_for(self, shapes: Any, optional: Any = (), **options: Any) -> Columns:
+        return Columns(shapes, optional, self.columns, template=self.row_template, **options)
+
+    @property
+    def reading_rules(self) -> list[Any]:
+        """For digests. Those of sources without a template are as they have always been."""
+        return [self.row_template] if self.row_template else []
 
     def mixture(self) -> list[tuple[Source, float]]:
         """`files` may map paths to weights; otherwise it is a mixture of one."""
         shares = self.files.items() if isinstance(self.files, dict) else [(self.files, 1.0)]
-        mixture = [(dataclasses.replace(self, files=spec), weight) for spec, weight in shares]
+        mixture = [
+            (dataclasses.replace(self, files=spec, whole=self.files), weight)
+            for spec, weight in shares
+        ]
         return mixture or [(self, 1.0)]
 
     def parts(self) -> list[Part]:
         if not self.files:
             raise UserError(f"{self.knob} is not set. Add --fdl.{self.knob}=PATH.")
-        specs = [self.files] if isinstance(self.files, str) else self.files
-        return [part for spec in specs for part in self._open(spec)]
+        parts = self._all_of(self.files)
+        if not self.eval_fraction:
+            return parts
+        whole = self._all_of(self.whole) if isinstance(self.whole, dict) else parts
+        return list(map(held_out.splitter(whole, self.eval_fraction, self.is_held_out), parts))
+
+    def _all_of(self, named: Any) -> list[Part]:
+        parts = [
+            part
+            for spec in ([named] if isinstance(named, str) else named)
+            for part in self._open(spec)
+        ]
+        return self.sample.of(parts) if self.sample else parts
 
     def _open(self, spec: str) -> list[Part]:
         if spec in PYDOC:
@@ -65,23 +85,36 @@ class Source:
         if spec.startswith("tfds:"):
             split = tfds.Split(spec, self.tfds_data_dir, self.tfds_download)
             return [Part(spec, split.rows, split.fingerprint)]
-        return [
-            Part(
-                str(path),
-                functools.partial(readers.read_rows, path),
-                functools.partial(content_digest, path),
-                path.suffix.lower() in readers.TOKEN_SUFFIXES,
+        if spec.startswith("hf:"):
+            return [hub_datasets.open_split(spec)]
+        return list(map(Part.of_file, self._expand(spec)))
+
+    def _in_folder(self, folder: epath.Path) -> list[epath.Path]:
+        """Its data files, at any depth."""
+        found = {str(path.relative_to(folder)): path for path in files.under(folder)}
+        found = {name: path for name, path in found.items() if not _NO_DATA.fullmatch(path.name)}
+        data = {name: path for name, path in found.items() if suffix_of(path) in readers.SUFFIXES}
+        splits = {split: name for name in data for split in _SPLIT.findall(name.lower())}
+        if "train" in splits and (
+            other := next((n for s, n in splits.items() if s != "train"), None)
+        ):
+            raise UserError(
+                f"{self.knob}: {folder} holds several splits, such as {splits['train']} and "
+                f"{other}. "
+                f"Name the files of one, as in '{folder}/*train*'."
             )
-            for path in self._expand(spec)
-        ]
+        if data and (others := sorted(found.keys() - data.keys())):
+            console.say_once(
+                f"{self.knob}: skipping {len(others):,} files of no known format in {folder}, such "
+                f"as {others[0]}."
+            )
+        return list(data.values())
 
     def _expand(self, spec: str) -> list[epath.Path]:
         path = files.resolve(spec) if files.is_remote(spec) else epath.Path(spec)
         if path.is_dir():
-            raise UserError(
-                f"{self.knob}: {spec} is a folder. Name its files, as in '{path}/*.txt'."
-            )
-        if path.exists():
+            paths = self._in_folder(path)
+        elif path.exists():
             paths = [path]
         elif files.is_remote(spec):
             paths = files.matching(path.parent, path.name) or list(path.parent.glob(path.name))

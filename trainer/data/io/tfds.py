@@ -11,9 +11,9 @@ from ml_collections import ConfigDict
 
 from ...core import files
 from ...core.errors import UserError
-from . import mnist, readers
+from . import mnist
 from .cache import content_digest
-from .columns import Columns
+from .columns import Columns, Row
 
 
 class Split:
@@ -36,8 +36,8 @@ class Split:
         slices = [(shard.skip, shard.take) for shard in self._shards]
         return files.digest([content_digest(path, runtime) for path in paths], slices)
 
-    def rows(self, columns: Columns) -> Iterator[readers.Row]:
-        return readers.numbered(self._spec, map(_plain, self._examples()), columns)
+    def rows(self, columns: Columns) -> Iterator[Row]:
+        return columns.numbered(self._spec, map(_plain, self._examples()))
 
     def _examples(self) -> Iterator[Any]:
         """The token cache needs only one pass in order, which every file format allows. TFDS's

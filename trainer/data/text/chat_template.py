@@ -54,9 +54,8 @@ class Prompt(NamedTuple):
 def template_of(tokenizer: Tokenizer) -> ChatTemplate:
     if not (isinstance(tokenizer, HubTokenizer) and tokenizer.chat_template):
         raise UserError(
-            "Rows of messages need a chat template, and this tokenizer has none. Use the "
-            "instruction-tuned version of this model or its tokenizer, or rows of prompt and "
-            "completion."
+            "Rows of messages need a chat template, and this tokenizer has none. To train with "
+            "one, add --fdl.chat_template=chatml; or use this model's instruction-tuned version."
         )
     return ChatTemplate(tokenizer)
 
@@ -75,6 +74,7 @@ class ChatTemplate:
         arguments = inspect.signature(self._renderer.apply_chat_template).parameters
         self._reserved = {*arguments, *tokenizer.named_tokens, "messages", "conversations"}
         self._reserved.remove("documents")
+        self._variables = tokenizer.spec.get("variables", {})
         self._control = tokenizer.control_texts
         self._codes = {text: f"{_SECRET}1{n:07d}" for n, text in enumerate(self._control)}
         self._unit = re.compile(f"{_any_of(self._control).pattern}|{_MARKER}|\\w+|.", re.DOTALL)
@@ -89,7 +89,7 @@ class ChatTemplate:
         self, conversation: Conversation, date: str | None, add_generation_prompt: bool = False
     ) -> str:
         """`date` is the day that the template takes for today; None is the real one."""
-        for name in conversation.variables.keys() & self._reserved:
+        for name in {*self._variables, *conversation.variables} & self._reserved:
             raise UserError(f"chat_template_kwargs cannot set '{name}'.")
         messages = conversation.messages
         if any("tool_calls" in message for message in messages) and self._wants_text_arguments:
@@ -219,7 +219,7 @@ class ChatTemplate:
     def _apply(
         self, conversation: Conversation, date: str | None, add_generation_prompt: bool
     ) -> str:
-        variables = self.tokenizer.named_tokens | conversation.variables
+        variables = self.tokenizer.named_tokens | self._variables | conversation.variables
         try:
             source = self._renderer.get_chat_template(tools=conversation.tools)
             if date:

@@ -12,6 +12,12 @@ Message = dict[str, Any]
 FIELDS = ("tools", "chat_template_kwargs")
 """What a row may have beside `messages`."""
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_ROLES = {
+    "system": "system",
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "assistant", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "tool"), "tool"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +46,8 @@ class Conversation:
 
 def _message(number: int, given: Any) -> Message:
     """A null key counts as absent."""
+    if isinstance(given, dict) and given.get("role") is None and "from" in given:
+        given = _from_sharegpt(number, given)
     if not (isinstance(given, dict) and isinstance(given.get("role"), str)):
         raise UserError(f"messages: turn {number} must be an object with a text 'role'.")
     message = {key: value for key, value in given.items() if value is not None}
@@ -62,9 +70,26 @@ def _message(number: int, given: Any) -> Message:
     return message | {"content": content}
 
 
+def _from_sharegpt(number: int, turn: Message) -> Message:
+    speaker = str(turn["from"]).lower()
+    if speaker not in _ROLES:
+        raise UserError(f"turn {number} is from {speaker!r:.40}, not one of {', '.join(_ROLES)}.")
+    message = {key: value for key, value in turn.items() if key not in ("from", "value")}
+    if speaker != "function_call":
+        return message | {"role": _ROLES[speaker], "content": turn.get("value")}
+    called = json_field(turn, "value")
+    calls = [
+        {"type": "function", "function": x}
+        for x in (called if isinstance(called, list) else [called])
+    ]
+    return message | {"role": "assistant", "tool_calls": calls}
+
+
 def _is_text_part(part: Any) -> bool:
     return (
-        isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+        isinstance(part, dict)
+        and part.get("type") in ("text", "input_text", "output_text")
+        and isinstance(part.get("text"), str)
     )
 
 

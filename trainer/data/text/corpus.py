@@ -14,8 +14,9 @@ from ...core import code, console, files
 from ...core.errors import UserError
 from ..io.cache import built_once, mapped
 from ..io.columns import IGNORE
-from ..io.readers import suffix_of
-from ..io.sources import Part, Source
+from ..io.parts import Part
+from ..io.sources import Source
+from ..io.text_files import suffix_of
 from . import token_files
 from .tokenize import EXAMPLE, write_corpus
 from .tokenizers import Tokenizer
@@ -71,7 +72,9 @@ def _tokenized(
             f"{source.knob} holds text, but the model has no tokenizer. Set --fdl.tokenizer."
         )
     renames = {column: field for column, field in source.columns.items() if field != IGNORE}
-    content = files.digest([part.fingerprint(runtime) for part in parts], renames)
+    content = files.digest(
+        [part.fingerprint(runtime) for part in parts], renames, *source.reading_rules
+    )
     formats = [suffix_of(epath.Path(part.name)) for part in parts]
     key = files.digest(_code(), content, source.columns, formats, tokenizer.fingerprint, purpose)
     folder = built_once(
@@ -120,6 +123,9 @@ def _token_file(part: Part, vocab_size: int, dtype: Any, runtime: ConfigDict) ->
             raise ValueError("it has no token to learn from")
         if not offset:
             token_files.check_width(tokens, vocab_size)
+        tokens = tokens[slice(*(round(share * len(tokens)) for share in part.span))]
+        if len(tokens) < 2:
+            raise ValueError("eval_fraction leaves one side of it no token to learn from")
     except ValueError as error:
         raise UserError(f"Cannot read {part.name} as {dtype} token ids: {error}.") from None
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,7 @@ class TextDataset(Dataset):
     seed: int = 0
     packing: bool = True
     token_dtype: str = "uint16"
+    mixture_schedule: Mapping[Any, Mapping[str, float]] = dataclasses.field(default_factory=dict)
 
     @property
     def purpose(self) -> str:
@@ -50,6 +51,7 @@ class TextDataset(Dataset):
         return examples
 
     def prepare(self, runtime: ConfigDict) -> str:
+        self._changes = self._changes_of_weights()
         self._tables: list[Rows] = []
         self._shares: list[tuple[range, float]] = []
         contents = []
@@ -91,11 +93,21 @@ class TextDataset(Dataset):
         row = dict.fromkeys(("inputs", "targets", "segment_ids", "positions"), tokens)
         return row | {"weights": tokens.astype(np.float32)}
 
+    def num_rows(self) -> int:
+        return int(self._firsts[-1])
+
+    def is_mixture(self) -> bool:
+        return len(self._shares) > 1
+
+    @property
+    def corpora(self) -> list[Corpus]:
+        return [table.corpus for table in self._tables]
+
     def num_batches(self) -> int | None:
         return None if self.is_training else cdiv(int(self._firsts[-1]), self.batch_size)
 
     def report(self, outputs: Iterable[Batch]) -> tuple[dict[str, float], Iterable[Record]]:
-        board = Scoreboard([table.corpus for table in self._tables])
+        board = Scoreboard(self.corpora)
         every_row = self._row_numbers(0, range(self.batch_size))
         for output, (numbers, draws) in zip(outputs, every_row, strict=True):
             if not output.keys() >= {"losses", "correct"}:  # A model need not give these.
@@ -104,6 +116,23 @@ class TextDataset(Dataset):
                 inputs, _ = self._tables[index].locate(own, draws[places], self._length)
                 board.add(index, inputs, output["losses"][places], output["correct"][places])
         return board.metrics(), board.records()
+
+    def _changes_of_weights(self) -> dict[int, list[float]]:
+        """By the row at which each takes effect."""
+        names = list(self.source.files) if isinstance(self.source.files, dict) else []
+        changes = {}
+        for step, weights in self.mixture_schedule.items():
+            if not str(step).isdecimal() or not any(weights.values()):
+                raise UserError(
+                    f"mixture_schedule must map steps to weights, not all 0. It has {step}: "
+                    f"{weights}."
+                )
+            for name in weights.keys() - set(names):
+                raise UserError(
+                    f"mixture_schedule names {name}, so train_files must be a map with that key."
+                )
+            changes[int(step) * self.batch_size] = [weights.get(name, 0) for name in names]
+        return changes
 
     def _cut(self, corpus: Corpus) -> Rows:
         if self.is_training and self.packing and corpus.only_documents:
@@ -124,7 +153,7 @@ class TextDataset(Dataset):
 
     def _row_numbers(self, start: int, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each batch, the given rows' numbers across all tables, and their epochs' draws."""
-        order = shuffled(self._shares, self.seed) if self.is_training else None
+        order = shuffled(self._shares, self.seed, self._changes) if self.is_training else None
         for first in itertools.count(start, self.batch_size):
             places = range(first + rows.start, first + rows.stop)
             if order is not None:

@@ -40,8 +40,13 @@ class Example(NamedTuple):
     """What the chat template did not write."""
 
 
-def example_columns(source: Source, keep_others: bool = False) -> Columns:
-    return Columns(_SHAPES, ["id", *conversation.FIELDS], source.columns, keep_others)
+def example_columns(
+    source: Source, tokenizer: Tokenizer | None, keep_others: bool = False
+) -> Columns:
+    as_chat = bool(tokenizer and tokenizer.chat_template)
+    return source.columns_for(
+        _SHAPES, ["id", *conversation.FIELDS], keep_others=keep_others, as_chat=as_chat
+    )
 
 
 def examples_of(row: dict[str, Any], tokenizer: Tokenizer, training: bool) -> list[Example]:
@@ -79,11 +84,18 @@ def examples_of(row: dict[str, Any], tokenizer: Tokenizer, training: bool) -> li
 def all_text(sources: Iterable[Source]) -> Iterator[str]:
     """Every piece of text in the sources, for building a vocabulary."""
     for source in sources:
-        for part in source.parts():
-            for _, row in part.rows(example_columns(source)):
-                for field in row.keys() & {"text", "prompt", "completion", "choices"}:
-                    value = row[field]
-                    yield from map(str, value if isinstance(value, list | Iterator) else [value])
+        columns = example_columns(source, None)
+        for where, row in (row for part in source.parts() for row in part.rows(columns)):
+            for field in [
+                name for name in ("text", "prompt", "completion", "choices") if name in row
+            ]:
+                value = row[field]
+                yield from map(str, value if isinstance(value, list | Iterator) else [value])
+            try:
+                turns = conversation.Conversation.of_row(row).messages if "messages" in row else []
+            except UserError as error:
+                raise UserError(f"{where}: {error}") from None
+            yield from (f"{turn['role']}\n{turn['content']}" for turn in turns)
 
 
 def _continuation(kind: Kind, prompt: str, completion: str) -> Example:

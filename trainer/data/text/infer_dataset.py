@@ -17,6 +17,7 @@ class TextExamples:
 
     purpose = "infer"
     source: Source
+    tokenizer: Any
     batch_size: int
     batches: Callable[[int, range], Iterator[Batch]]
     _tables: list[Rows]
@@ -49,7 +50,10 @@ class TextExamples:
 
     def _fields(self) -> Iterator[Record]:
         """In the order of the corpora: all text, then each token file."""
-        columns, parts = example_columns(self.source, keep_others=True), self.source.parts()
+        columns, parts = (
+            example_columns(self.source, self.tokenizer, keep_others=True),
+            self.source.parts(),
+        )
         for part in sorted(parts, key=lambda part: part.holds_tokens):
             for where, row in [(part.name, {})] if part.holds_tokens else part.rows(columns):
                 is_file = where == part.name

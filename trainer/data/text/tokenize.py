@@ -15,8 +15,9 @@ import numpy as np
 
 from ...core import console, threads
 from ...core.errors import UserError
-from ..io.readers import CHUNK_CHARACTERS
-from ..io.sources import Part, Source
+from ..io.parts import Part
+from ..io.sources import Source
+from ..io.text_files import CHUNK_CHARACTERS
 from .examples import Example, Kind, example_columns, examples_of
 from .tokenizers import Tokenizer
 
@@ -56,7 +57,7 @@ def write_corpus(
         builder = _Builder(tokenizer, purpose)
 
         def pieces() -> Iterator[_Piece]:
-            columns = example_columns(source)
+            columns = example_columns(source, tokenizer)
             rows = itertools.chain.from_iterable(part.rows(columns) for part in parts)
             for number, (where, row) in enumerate(rows):
                 if "id" in row:

@@ -1,20 +1,23 @@
 """Text to token ids and back. Each tokenizer is built from a JSON `spec` that checkpoints store."""
 
 import abc
+import copy
 import functools
 import itertools
 import json
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
-from ...core import files
+from ...core import console, files
 from ...core.errors import UserError
 
 Spec = dict[str, Any]
 TextRange = tuple[int, int]
 """A start and an end, in characters."""
+_END = "<|endoftext|>"
+_MOST_BPE_CHARACTERS = 2**28
 _ANCHOR = "\U0010fffd\U0010fffd"
 
 
@@ -27,9 +30,12 @@ class Tokenizer(abc.ABC):
     prefix: tuple[int, ...] = ()
     suffix: tuple[int, ...] = ()
     """The tokens that the tokenizer puts around a text by default, such as BOS."""
+    chat_template: Any = None
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
+        self.new_tokens = range(*spec.get("new_tokens", [0]))
+        """The ids that were added to a published tokenizer."""
 
     @abc.abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
@@ -46,6 +52,17 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def hub_files(self) -> dict[str, str]:
         """This tokenizer as the files of a Hugging Face folder."""
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """As `decode`, but with the special tokens."""
+        return self.decode(ids)
+
+    def with_variables(self, variables: Mapping[str, Any]) -> Self:
+        """A copy whose chat template gets these, unless a row has its own."""
+        changed = copy.copy(self)
+        changed.spec = self.spec | {"variables": dict(variables)}
+        vars(changed).pop("fingerprint", None)
+        return changed
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -86,11 +103,15 @@ class ByteTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(token for token in ids if token < 256).decode(errors="replace")
 
+    def spell(self, ids: Sequence[int]) -> str:
+        parts = (bytes([token]) if token < 256 else _END.encode() for token in ids)
+        return b"".join(parts).decode(errors="replace")
+
     def hub_files(self) -> dict[str, str]:
         from tokenizers import decoders
 
         vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
-        return _as_hub_files(vocabulary, decoders.ByteFallback(), eos="<|endoftext|>")
+        return _as_hub_files(vocabulary, decoders.ByteFallback(), eos=_END)
 
 
 class CharTokenizer(Tokenizer):
@@ -204,6 +225,9 @@ class HubTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return self._core.decode(ids)
 
+    def spell(self, ids: Sequence[int]) -> str:
+        return self._core.decode(ids, skip_special_tokens=False)
+
     def special_ids(self, texts: Iterable[str]) -> dict[int, str]:
         return {self.added_ids[s]: s for text in texts for s in self.special_texts if s in text}
 
@@ -275,6 +299,38 @@ def char_spec(texts: Iterable[str]) -> Spec:
     return {"kind": "char", "characters": "".join(sorted(characters))}
 
 
+def bpe_spec(texts: Iterable[str], vocab_size: int | None) -> Spec:
+    """Merges of bytes, as GPT-2 has, learned from the start of `texts`."""
+    import tokenizers
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    if not vocab_size or vocab_size <= ByteTokenizer.vocab_size:
+        raise UserError(
+            f"tokenizer=bpe needs a vocab_size above {ByteTokenizer.vocab_size}, such as 4096."
+        )
+
+    def counted() -> Iterable[str]:
+        left = _MOST_BPE_CHARACTERS
+        with console.Progress("learning the tokenizer", None, "byte") as progress:
+            for text in texts:
+                yield text
+                progress.advance(len(text))
+                if (left := left - len(text)) <= 0:
+                    return
+
+    core = tokenizers.Tokenizer(tokenizers.models.BPE())
+    core.pre_tokenizer, core.decoder = (
+        ByteLevel(add_prefix_space=False),
+        tokenizers.decoders.ByteLevel(),
+    )
+    known = {"special_tokens": [_END], "initial_alphabet": ByteLevel.alphabet()}
+    core.train_from_iterator(
+        counted(),
+        tokenizers.trainers.BpeTrainer(vocab_size=vocab_size, show_progress=False, **known),
+    )
+    return {"kind": "hub", "files": _files_of(core, _END)}
+
+
 def _as_hub_files(
     vocabulary: dict[str, int], decoder: Any, eos: str | None = None
 ) -> dict[str, str]:
@@ -283,5 +339,9 @@ def _as_hub_files(
     core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=bool(eos)))
     core.decoder = decoder
     core.add_special_tokens([eos] if eos else [])
+    return _files_of(core, eos)
+
+
+def _files_of(core: Any, eos: str | None) -> dict[str, str]:
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": eos}
     return {"tokenizer.json": core.to_str(), "tokenizer_config.json": json.dumps(settings)}

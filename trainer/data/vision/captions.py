@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 
 from ...core import files
 from ...core.protocols import Batch
-from ..io.readers import Row
+from ..io.columns import Row
 from ..text.prompts import PromptSet
 from ..text.tokenizers import Tokenizer
 from .images import Images

@@ -1,6 +1,7 @@
 """Labelled images, decoded once into the cache."""
 
 import dataclasses
+import io
 import itertools
 import json
 import os
@@ -17,21 +18,33 @@ from ...core.arithmetic import cdiv
 from ...core.errors import UserError
 from ...core.protocols import Batch, Dataset, Record
 from ..io.cache import built_once, mapped
-from ..io.columns import Columns
 from ..io.sources import Source
 from ..order import shuffled
 
 
 def read_image(value: Any, shape: Sequence[int]) -> np.ndarray:
-    """uint8 pixels of `shape`, from the path of an image file or from pixels of that shape."""
-    if isinstance(value, str | os.PathLike):
-        from PIL import Image
+    """uint8 pixels of `shape`, from an image file or its path, or from pixels of that shape."""
+    if isinstance(value, dict):  # As the datasets library stores it.
+        value = value.get("bytes") or value.get("path")
+    if isinstance(value, str | os.PathLike | bytes):
+        from PIL import Image, ImageOps
 
+        name = "" if isinstance(value, bytes) else f" {value}"
         try:
-            with files.resolve(value).open("rb") as file, Image.open(file) as image:
-                value = image.convert("L" if shape[2] == 1 else "RGB").resize((shape[1], shape[0]))
+            with Image.open(
+                io.BytesIO(value if isinstance(value, bytes) else files.resolve(value).read_bytes())
+            ) as image:
+                upright = ImageOps.exif_transpose(image)
+                value = upright.convert("L" if shape[2] == 1 else "RGB").resize(
+                    (shape[1], shape[0])
+                )
         except (OSError, Image.DecompressionBombError) as error:
-            raise UserError(f"Cannot read the image {value}: {error}") from None
+            reason = (
+                "it is in no known format"
+                if isinstance(error, Image.UnidentifiedImageError)
+                else error
+            )
+            raise UserError(f"Cannot read the image{name}: {reason}") from None
     try:
         pixels = np.atleast_3d(np.asarray(value))
     except ValueError:
@@ -63,10 +76,14 @@ class Images(Dataset):
 
     def prepare(self, runtime: ConfigDict) -> str:
         parts = self.source.parts()
-        content = files.digest([part.fingerprint(runtime) for part in parts], self.source.columns)
+        content = files.digest(
+            [part.fingerprint(runtime) for part in parts],
+            self.source.columns,
+            *self.source.reading_rules,
+        )
 
         def decode(folder: pathlib.Path) -> None:
-            columns, labels = Columns([("image", "label")], (), self.source.columns), []
+            columns, labels = self.source.columns_for([("image", "label")]), []
             with (
                 (folder / "images.bin").open("wb") as file,
                 console.Progress(f"decoding {self.source.knob}", None, "image") as progress,
@@ -109,6 +126,9 @@ class Images(Dataset):
 
     def blank_row(self) -> Batch:
         return self._batch(np.zeros((1, *self.image_shape), np.uint8), np.zeros(1, np.int32))
+
+    def num_rows(self) -> int:
+        return len(self.labels)
 
     def num_batches(self) -> int | None:
         return None if self.is_training else cdiv(len(self.labels), self.batch_size)

@@ -1,0 +1,187 @@
+"""The `preview` mode: what the model is fed."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import tempfile
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from ..config.experiment import Experiment
+from ..core import console, trees
+from ..core.arithmetic import cdiv
+from ..core.errors import UserError
+from ..core.protocols import Dataset, Record
+from ..data.io.parts import Sample
+from ..data.text.chat_template import template_of
+from ..data.text.conversation import Conversation
+from ..data.text.corpus import Corpus
+from ..data.text.dataset import TextDataset
+from ..data.text.examples import Kind
+from ..data.text.prompts import PromptSet, is_chat
+from ..inference.generator import ROW_SETTINGS
+from ..job import length
+from ..job.finder import CheckpointFinder
+from ..job.folder import Launch
+from ..job.resolve import resolve
+from ..job.session import build, first_row
+
+_EXAMPLES = 3
+_MOST_BYTES_COUNTED, _SAMPLE_CHARACTERS = 2**21, 2**19
+
+
+def preview(experiment: Experiment, launch: Launch, as_json: bool) -> Record:
+    finder = CheckpointFinder(launch)
+    is_named = launch.restore_checkpoint_dir or finder.asked is not None
+    checkpoint = finder.choose(False, verify=False)[0] if is_named or finder.steps() else None
+    experiment = resolve(experiment, checkpoint, training=True)
+    found = {}
+    for dataset in build(list(experiment.datasets())):
+        describe = _text if isinstance(dataset, TextDataset) else _arrays
+        found[dataset.name] = facts = describe(dataset, launch.runtime)
+        if dataset.is_training:
+            facts["num_train_steps"] = experiment.num_train_steps
+            if epochs := length.epochs_of(experiment):
+                stop = (
+                    length.rows_in(epochs, dataset)
+                    * facts["packed_rows"]
+                    / (dataset.num_rows() or 1)
+                )
+                facts["num_train_steps"] = length.steps_until(round(stop), dataset)
+    for prompts in (
+        build(list(experiment.decoder_datasets()))
+        if getattr(experiment, "decode_files", None)
+        else ()
+    ):
+        if isinstance(prompts, PromptSet):
+            found[prompts.name] = _prompts(prompts, launch.runtime)
+    if not found:
+        raise UserError(f"{experiment.qualified_name()} has no data. Add --fdl.eval_files=PATH.")
+    report = {"datasets": found}
+    console.result(json.dumps(_without_pieces(report)) if as_json else _in_words(found))
+    return _without_pieces(report)
+
+
+def _text(dataset: TextDataset, runtime: ConfigDict) -> Record:
+    """Tokenizing a large source takes minutes, so its sizes are estimated from its start."""
+    with contextlib.ExitStack() as stack:
+        sample = Sample(_SAMPLE_CHARACTERS)
+        if (
+            sum(part.size() for part in dataset.source.parts() if not part.holds_tokens)
+            > _MOST_BYTES_COUNTED
+        ):
+            dataset.source = dataclasses.replace(dataset.source, sample=sample)
+            runtime = ConfigDict(
+                runtime.to_dict()
+                | {"cache_dir": stack.enter_context(tempfile.TemporaryDirectory())}
+            )
+        dataset.prepare(runtime)
+        corpora, scale = dataset.corpora, sample.scale
+        rows = sum(len(np.unique(corpus.examples["row"])) for corpus in corpora)
+        packed = round(dataset.num_rows() * scale)
+        return {
+            "rows": round(rows * scale) if rows > len(corpora) else rows,
+            "tokens": round(sum(len(corpus.tokens) for corpus in corpora) * scale),
+            "packed_rows": packed,
+            "steps": cdiv(packed, dataset.batch_size),
+            "estimated": scale > 1,
+            "examples": [
+                _example(dataset, corpus, number)
+                for corpus in corpora[:_EXAMPLES]
+                for number in range(min(len(corpus.examples), cdiv(_EXAMPLES, len(corpora))))
+            ],
+        }
+
+
+def _example(dataset: TextDataset, corpus: Corpus, number: int) -> Record:
+    """Its first window or, where evaluation counts them from the end, its last."""
+    start, end = (
+        int(corpus.examples["end"][number - 1]) if number else 0,
+        int(corpus.examples["end"][number]),
+    )
+    is_cut = end - start > dataset.seq_len + 1
+    if is_cut and not dataset.is_training and corpus.examples["kind"][number] != Kind.DOCUMENT:
+        start = end - dataset.seq_len - 1
+    span = slice(start, min(end, start + dataset.seq_len + 1))
+    ids = corpus.tokens[span].tolist()
+    marks = [
+        False,
+        *([True] * len(ids) if corpus.scored is None else corpus.scored[span].tolist())[1:],
+    ]
+    spell = (
+        dataset.tokenizer.spell if dataset.tokenizer else lambda ids: "".join(f"{n} " for n in ids)
+    )
+    text, pieces, done, count = spell(ids), [], 0, 0
+    for is_scored, run in itertools.groupby(marks):
+        count += len(list(run))
+        # A character whose bytes lie on both sides goes with the later one.
+        upto = len(text) if count == len(ids) else len(spell(ids[:count]).rstrip("\ufffd"))
+        pieces.append((text[done:upto], is_scored))
+        done = upto
+    scored = [piece for piece, is_scored in pieces if is_scored]
+    return {"text": text, "scored": scored, "tokens": len(ids), "cut": is_cut, "pieces": pieces}
+
+
+def _arrays(dataset: Dataset, runtime: ConfigDict) -> Record:
+    dataset.prepare(runtime)
+    rows = dataset.num_rows()
+    fields = [
+        f"{name}: "
+        + (str(array[0].tolist()) if array.size <= 16 else f"{array.dtype}{list(array.shape[1:])}")
+        for name, array in trees.flatten(first_row(dataset)).items()
+    ]
+    steps = rows and cdiv(rows, dataset.batch_size)
+    return {
+        "rows": rows,
+        "tokens": None,
+        "packed_rows": rows,
+        "steps": steps,
+        "examples": [{"text": "\n".join(fields), "scored": []}],
+    }
+
+
+def _prompts(prompts: PromptSet, runtime: ConfigDict) -> Record:
+    def text_of(row: Record) -> str:
+        if is_chat(row) and prompts.tokenizer:
+            return template_of(prompts.tokenizer).prompt(Conversation.of_row(row), None).text
+        return str(row.get("prompt"))
+
+    prompts.prepare(runtime, ROW_SETTINGS)
+    rows = itertools.islice(prompts.rows(), _EXAMPLES)
+    return {
+        "rows": prompts.count,
+        "tokens": None,
+        "examples": [{"text": text_of(row), "scored": []} for _, row in rows],
+    }
+
+
+def _without_pieces(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_pieces(item) for key, item in value.items() if key != "pieces"}
+    return list(map(_without_pieces, value)) if isinstance(value, list) else value
+
+
+def _in_words(found: dict[str, Record]) -> str:
+    units = {
+        "rows": "rows",
+        "tokens": "tokens",
+        "packed_rows": "rows in batches",
+        "steps": "steps for one pass",
+        "num_train_steps": "steps in the run",
+    }
+    lines = ["Scored text stands between \u27e6 and \u27e7."]
+    for name, facts in found.items():
+        sizes = ", ".join(
+            f"{facts[key]:,} {unit}" for key, unit in units.items() if facts.get(key) is not None
+        )
+        lines.append(f"\n{name}: {'about ' * bool(facts.get('estimated'))}{sizes}")
+        for number, example in enumerate(facts["examples"], 1):
+            pieces = example.get("pieces", [(example["text"], False)])
+            lines.append(f"--- {number}{', longer than seq_len' * example.get('cut', False)}")
+            lines.append(
+                "".join(f"\u27e6{text}\u27e7" if is_scored else text for text, is_scored in pieces)
+            )
+    return "\n".join(lines)
