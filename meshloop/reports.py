@@ -22,9 +22,8 @@ def compare(
     """Prints and returns how the jobs differ. With `output_dir`, it draws their curves there."""
     from .trainer.tools.compare import compare
 
-    names = (
-        list(filter(None, jobs.split(","))) if isinstance(jobs, str) else list(map(os.fspath, jobs))
-    )
+    given = jobs.split(",") if isinstance(jobs, str) else jobs
+    names = [os.fspath(job) for job in given if job]
     return compare(names, os.fspath(output_dir) if output_dir else None, is_json(output_format))
 
 

@@ -57,8 +57,8 @@ class Dataset(abc.ABC):
         """One row of the right shapes, if they are known without reading the data."""
         return None
 
-    def num_rows(self) -> int | None:
-        """In one pass over the data, if that is known. `num_epochs` needs it."""
+    def rows_per_epoch(self) -> int | None:
+        """If that is known. `num_epochs` needs it."""
         return None
 
     def is_mixture(self) -> bool:

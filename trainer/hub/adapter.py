@@ -56,7 +56,9 @@ def read_config(name: str) -> dict[str, Any] | None:
         base = name
     elif not base:
         raise UserError(f"{root / CONFIG} does not name its base_model_name_or_path.")
-    elif local := next(filter(os.path.isdir, (base, root / base, root.parent / base)), None):
+    elif local := next(
+        (x / base for x in (pathlib.Path(), root, root.parent) if (x / base).is_dir()), None
+    ):
         base = os.path.abspath(local)
     elif os.path.isabs(base):
         raise UserError(

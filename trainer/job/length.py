@@ -39,9 +39,10 @@ def rows_in(epochs: float, dataset: Dataset) -> int:
             "num_epochs contradicts the weights in train_files, under which each part repeats at "
             "its own rate. Make train_files a list, or set num_train_steps."
         )
-    if not (rows := dataset.num_rows()):
+    if not (rows := dataset.rows_per_epoch()):
         raise UserError(
-            f"{type(dataset).__name__} does not tell its num_rows(), so it has no epochs. Set "
+            f"{type(dataset).__name__} does not tell its rows_per_epoch(), so it has no epochs. "
+            "Set "
             "num_train_steps."
         )
     return math.ceil(Fraction(str(epochs)) * rows)

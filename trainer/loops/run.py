@@ -119,14 +119,14 @@ class Run:
         model, flops = self.session.task.model, None
         if isinstance(model, CountsFlops):
             flops = model.training_flops(first_row(self.data)) * self.data.batch_size
-        most_skipped = min(self.experiment.max_skipped_steps, self.experiment.num_train_steps)
+        most_skipped = min(self.experiment.max_skipped_steps, self.experiment.num_train_steps or 1)
         checkpoint = self.start.checkpoint
         seen = checkpoint.manifest.tokens_seen if checkpoint and checkpoint.step else 0
         return Meter(self.launch.started_at, flops, most_skipped, seen)
 
     @property
     def place(self) -> Record:
-        rows = self.data.num_rows()
+        rows = self.data.rows_per_epoch()
         return {"step": self.step} | ({"epoch": self.position / rows} if rows else {})
 
     @functools.cached_property

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..core import console, files
@@ -23,7 +23,7 @@ _CLIENT = pathlib.Path(__file__).with_name("tracker_client.py")
 _MOST_ROWS_WAITING = 100_000
 
 
-def tracker_hooks(names: list[str]) -> list[Hook]:
+def tracker_hooks(names: Sequence[str]) -> list[Hook]:
     """TensorBoard's events are written with the summaries."""
     others = [name for name in dict.fromkeys(names) if name != "tensorboard"]
     for name in others:

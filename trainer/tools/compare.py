@@ -49,7 +49,8 @@ def compare(names: Sequence[str], output_dir: str | None, as_json: bool) -> Reco
         for key, row in _by_key(knobs).items()
         if any(own.get(key) != known[0].get(key) for own in known)
     }
-    facts = {"jobs": list(jobs), "knobs": differing, "metrics": _by_key(finals), "image": None}
+    facts: Record = {"jobs": list(jobs), "knobs": differing, "metrics": _by_key(finals)}
+    facts["image"] = None
     if output_dir and curves:
         image = files.resolve(output_dir) / "compare.png"
         with files.atomic_writer(image) as file:

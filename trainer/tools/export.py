@@ -73,11 +73,9 @@ def export(
             hub.write_adapter(*model, base, dtype)
         else:
             hub.write_model(*model, base, dtype)
-        name, (settings, results) = (
-            session.experiment.qualified_name(),
-            _account(session, launch, weights.step),
-        )
-        write_card(draft, name, base and base.name, adapter, weights.step, settings, results)
+        name, base_name = session.experiment.qualified_name(), base.name if base else None
+        settings, results = _account(session, launch, weights.step)
+        write_card(draft, name, base_name, adapter, weights.step, settings, results)
         _require_empty(target)  # Another export may have finished meanwhile.
         os.replace(draft, target)
     console.say(f"Exported step {weights.step} to {target}")

@@ -48,7 +48,7 @@ def preview(experiment: Experiment, launch: Launch, as_json: bool) -> Record:
                 stop = (
                     length.rows_in(epochs, dataset)
                     * facts["packed_rows"]
-                    / (dataset.num_rows() or 1)
+                    / (dataset.rows_per_epoch() or 1)
                 )
                 facts["num_train_steps"] = length.steps_until(round(stop), dataset)
     for prompts in (
@@ -81,7 +81,7 @@ def _text(dataset: TextDataset, runtime: ConfigDict) -> Record:
         dataset.prepare(runtime)
         corpora, scale = dataset.corpora, sample.scale
         rows = sum(len(np.unique(corpus.examples["row"])) for corpus in corpora)
-        packed = round(dataset.num_rows() * scale)
+        packed = round(dataset.rows_per_epoch() * scale)
         return {
             "rows": round(rows * scale) if rows > len(corpora) else rows,
             "tokens": round(sum(len(corpus.tokens) for corpus in corpora) * scale),
@@ -127,7 +127,7 @@ def _example(dataset: TextDataset, corpus: Corpus, number: int) -> Record:
 
 def _arrays(dataset: Dataset, runtime: ConfigDict) -> Record:
     dataset.prepare(runtime)
-    rows = dataset.num_rows()
+    rows = dataset.rows_per_epoch()
     fields = [
         f"{name}: "
         + (str(array[0].tolist()) if array.size <= 16 else f"{array.dtype}{list(array.shape[1:])}")

@@ -60,7 +60,8 @@ def test_a_text_file_is_read_as_text_mode_reads_it():
     ("name", "content", "complaint"),
     [
         ("a.jsonl", '{"text": "ab"}\n\n{"text": \n', r"a\.jsonl, line 3: not JSON"),
-        ("a.jsonl", '["ab"]', "line 1: .* not a list"),
+        ("a.jsonl", '{"text": "a"}\n["ab"]', "line 2: .* not a list"),
+        ("a.jsonl", '["ab"]', "line 1: the array must hold objects, not a str"),
         ("a.jsonl", "[" * 100_000, "line 1: not JSON"),
         (
             "a.jsonl",

@@ -93,7 +93,7 @@ class TextDataset(Dataset):
         row = dict.fromkeys(("inputs", "targets", "segment_ids", "positions"), tokens)
         return row | {"weights": tokens.astype(np.float32)}
 
-    def num_rows(self) -> int:
+    def rows_per_epoch(self) -> int:
         return int(self._firsts[-1])
 
     def is_mixture(self) -> bool:

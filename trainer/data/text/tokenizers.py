@@ -323,11 +323,13 @@ def bpe_spec(texts: Iterable[str], vocab_size: int | None) -> Spec:
         ByteLevel(add_prefix_space=False),
         tokenizers.decoders.ByteLevel(),
     )
-    known = {"special_tokens": [_END], "initial_alphabet": ByteLevel.alphabet()}
-    core.train_from_iterator(
-        counted(),
-        tokenizers.trainers.BpeTrainer(vocab_size=vocab_size, show_progress=False, **known),
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        show_progress=False,
+        special_tokens=[_END],
+        initial_alphabet=ByteLevel.alphabet(),
     )
+    core.train_from_iterator(counted(), trainer)
     return {"kind": "hub", "files": _files_of(core, _END)}
 
 

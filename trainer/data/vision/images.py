@@ -127,7 +127,7 @@ class Images(Dataset):
     def blank_row(self) -> Batch:
         return self._batch(np.zeros((1, *self.image_shape), np.uint8), np.zeros(1, np.int32))
 
-    def num_rows(self) -> int:
+    def rows_per_epoch(self) -> int:
         return len(self.labels)
 
     def num_batches(self) -> int | None:
