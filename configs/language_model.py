@@ -169,7 +169,7 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
             balance_loss_weight=self.balance_loss_weight,
             **self._lora,
             prefix_length=self.prefix_length,
-            new_tokens=fdl.Config(assets.new_tokens_of, self.tokenizer_config()),
+            trained_tokens=fdl.Config(assets.trained_tokens_of, self.tokenizer_config()),
         )
         learner = self.learner()
         learner.train_only = lora.ADAPTER if decoder.lora_rank or self.prefix_length else None

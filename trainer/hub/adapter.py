@@ -20,15 +20,9 @@ _READ = {"peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pa
 _READ |= {"base_model_name_or_path", "trainable_token_indices"}
 # The tensors show what these did, or they bear on training in PEFT alone.
 _WITHOUT_EFFECT = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
-_WITHOUT_EFFECT |= {
-    "fan_in_fan_out",
-    "lora_dropout",
-    "inference_mode",
-    "auto_mapping",
-    "eva_config",
-}
+_WITHOUT_EFFECT |= {"fan_in_fan_out", "lora_dropout", "inference_mode", "auto_mapping"}
 _WITHOUT_EFFECT |= {"peft_version", "megatron_core", "qalora_group_size", "runtime_config"}
-_WITHOUT_EFFECT |= {"ensure_weight_tying"}
+_WITHOUT_EFFECT |= {"ensure_weight_tying", "eva_config"}
 _ALLOWED = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM",),
@@ -83,16 +77,15 @@ class Adapter:
         return path
 
     @property
-    def tokens(self) -> range:
+    def tokens(self) -> list[int]:
         """Those whose rows of the tables it holds."""
         given = self.config.get("trainable_token_indices") or []
-        lists = list(given.values()) if isinstance(given, dict) else [given]
-        tokens = range(lists[0][0], lists[0][-1] + 1) if lists[0] else range(0)
-        if any(own != list(tokens) for own in lists):
+        first, *others = given.values() if isinstance(given, dict) else [given]
+        if any(other != first for other in others):
             raise UserError(
-                f"{self.name}: meshloop takes only consecutive trainable_token_indices."
+                f"{self.name}: meshloop takes only the same trainable_token_indices for each table."
             )
-        return tokens
+        return list(first)
 
     def summary(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
         """The decoder's settings under which it has a place for each of the adapter's matrices."""

@@ -21,8 +21,9 @@ CHATML = (
 
 
 def extended(spec: Spec, chat_template: str | None, tokens: Sequence[str]) -> Spec:
-    """The result has `new_tokens`, the first id that is new and the one after the last. Markers
-    of the template are special tokens; `tokens` are not, so decoding shows them."""
+    """The result has `new_tokens`, the first id that is new and the one after the last, and
+    `trained_tokens`. Markers of the template are special tokens; `tokens` are not, so decoding
+    shows them."""
     import tokenizers
 
     if not (chat_template or tokens):
@@ -52,7 +53,17 @@ def extended(spec: Spec, chat_template: str | None, tokens: Sequence[str]) -> Sp
     }
     first = old.new_tokens.start if old.new_tokens else old.vocab_size
     kept = spec if isinstance(old, HubTokenizer) else {}
-    return kept | {"kind": "hub", "files": files, "new_tokens": [first, core.get_vocab_size()]}
+    # A base model often has a template's markers already, in rows that are all alike.
+    trained = {
+        number
+        for number, token in core.get_added_tokens_decoder().items()
+        if token.content in tokens
+        or (chat_template and token.special and token.content in str(settings["chat_template"]))
+    }
+    end = core.get_vocab_size()
+    trained = trained.union(old.trained_tokens, range(first, end))
+    added = {"new_tokens": [first, end], "trained_tokens": sorted(trained)}
+    return kept | {"kind": "hub", "files": files} | added
 
 
 def _template(name: str) -> tuple[object, dict[str, bool]]:

@@ -94,13 +94,14 @@ def pretrained_tokenizer(
             filter(None, (hub_tokenizer.read(n, changes.add_bos, may_grow=False) for n in names)),
             None,
         )
-        tokens = weights.adapter.tokens if weights.adapter else None
-        if tokens and not (spec and tokens.stop == tokenizers.from_spec(spec).vocab_size):
-            raise UserError(
-                f"{names[0]}: meshloop takes trainable_token_indices only for the tokenizer's last "
-                "tokens."
-            )
-        return spec | {"new_tokens": [tokens.start, tokens.stop]} if spec and tokens else spec
+        if not (tokens := weights.adapter and weights.adapter.tokens):
+            return spec
+        if not spec or max(tokens) >= (end := tokenizers.from_spec(spec).vocab_size):
+            raise UserError(f"{names[0]}: no tokenizer has all of its trainable_token_indices.")
+        first = end
+        while first - 1 in tokens:
+            first -= 1
+        return spec | {"new_tokens": [first, end], "trained_tokens": sorted(tokens)}
 
     return changes.apply(assets, read)
 
@@ -132,7 +133,7 @@ def pretrained_weights(
         assets.values.get("generation_config", {}),
         skip,
         config and adapter.Adapter(name, config),
-        new_tokens_of(tokenizer),
+        tokenizer.new_tokens if tokenizer else range(0),
     )
 
 
@@ -142,8 +143,8 @@ def adapter_settings(weights: HubWeights, assets: Assets) -> dict[str, Any]:
     return assets.remember("adapter", lambda: found.summary(weights.tensors)) if found else {}
 
 
-def new_tokens_of(tokenizer: Tokenizer | None) -> range:
-    return tokenizer.new_tokens if tokenizer else range(0)
+def trained_tokens_of(tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    return tokenizer.trained_tokens if tokenizer else ()
 
 
 def _as_trained(config: HubConfig) -> HubConfig:

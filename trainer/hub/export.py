@@ -37,7 +37,7 @@ def write_model(
     config, (family, hub_config) = model.config, table.express(model, original)
     if config.lora_rank and dtype != "float32":
         _check_update_survives(weights, config.lora_scale, dtype)
-    weights = lora.merged(lora.with_new_rows(weights, config.new_tokens), config.lora_scale)
+    weights = lora.merged(lora.with_new_rows(weights, config.trained_tokens), config.lora_scale)
 
     def ours(name: str) -> np.ndarray:
         if name in weights:
@@ -72,16 +72,16 @@ def write_adapter(
     if table.express(model, base.written_config)[0] is not family:
         raise UserError(f"The model's layers are not those of {base.name}, so no adapter fits it.")
     tensors, ranks = _adapter_tensors(family, config, weights)
-    tables, tokens = lora.with_new_rows(weights, config.new_tokens), config.new_tokens
+    tables, tokens = lora.with_new_rows(weights, config.trained_tokens), config.trained_tokens
+    if base.adapter and not set(base.adapter.tokens) <= set(tokens):
+        raise UserError(f"An adapter would lack the token rows of {base.adapter.name}.")
     modules = [
         (tensor.name.removesuffix(".weight"), tensor.weights[0])
         for tensor in family.tensors(config.architecture)
         if f"new_{tensor.weights[0]}" in weights
     ]
     for theirs, ours in modules:
-        tensors[f"base_model.model.{theirs}{ROWS}"] = np.asarray(
-            tables[ours][tokens.start : tokens.stop]
-        )
+        tensors[f"base_model.model.{theirs}{ROWS}"] = np.asarray(tables[ours][np.array(tokens)])
     tensors = {name: _narrowed(name, array, dtype) for name, array in tensors.items()}
     rank = config.lora_rank
     wider = {module: size for module, size in ranks.items() if size != rank}

@@ -38,7 +38,7 @@ class HubWeights:
     """Patterns of our weights that are not to be read."""
     adapter: Adapter | None = None
     new_tokens: range = range(0)
-    """Their rows of the tables start as the mean of the earlier ones, or as the adapter's."""
+    """Their rows of the tables start as the mean of the earlier ones."""
 
     @property
     def family(self) -> Family:
@@ -85,7 +85,9 @@ class HubWeights:
             for name in (name for tensor in skipped for name in tensor.names):
                 stored.pop(name, None)
             adapters, rows = self.adapter.load(self.tensors, wanted) if self.adapter else ({}, {})
-            for tensor in (t for t in tensors if self.new_tokens and t.weights[0] in _TABLES):
+            for tensor in (
+                t for t in tensors if (self.new_tokens or rows) and t.weights[0] in _TABLES
+            ):
                 if (old := stored.get(tensor.name)) and old.get_shape()[0] == arch.vocab_size:
                     stored[tensor.name] = self._grown(
                         old[:], wanted[tensor.weights[0]], rows.get(tensor.weights[0])
@@ -107,9 +109,12 @@ class HubWeights:
     def _grown(self, old: np.ndarray, wanted: Any, given: np.ndarray | None) -> _InMemory:
         tokens = self.new_tokens
         grown = np.pad(old.astype(np.float32), ((0, wanted.shape[0] - len(old)), (0, 0)))
-        grown[tokens.start : tokens.stop] = grown[: tokens.start].mean(0)
-        if given is not None:
-            grown[tokens.start : tokens.start + len(given)] = given
+        if tokens:
+            grown[tokens.start : tokens.stop] = grown[: tokens.start or None].mean(0)
+        if self.adapter and given is not None:
+            if max(own := self.adapter.tokens) >= len(grown) or given.shape != grown[own].shape:
+                raise UserError(f"{self.adapter.name}: its token rows do not fit the model.")
+            grown[own] = given
         return _InMemory(grown)
 
     def _split_tensors(self) -> tuple[list[Tensor], list[Tensor]]:

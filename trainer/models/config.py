@@ -92,7 +92,7 @@ class DecoderConfig:
     lora_targets: tuple[str, ...] = LORA_TARGETS
     prefix_length: int = 0
     """Learned keys and values in each layer, which every token sees."""
-    new_tokens: range = range(0)
+    trained_tokens: tuple[int, ...] = ()
     """Their rows of the tables are trained beside adapters too."""
 
     def __post_init__(self) -> None:

@@ -152,7 +152,7 @@ class Decoder(nn.Module):
     @nn.nowrap
     def _table(self, name: str) -> Any:
         config, width = self.config, self.config.architecture.model_dim
-        shape, tokens = (config.architecture.vocab_size, width), config.new_tokens
+        shape, tokens = (config.architecture.vocab_size, width), config.trained_tokens
         table = weight(self, name, shape, ("vocab", "embed"), config.init_std)
         is_frozen = config.lora_rank or config.prefix_length
         # The engine's weights have these rows added in already.
@@ -368,7 +368,7 @@ class Decoder(nn.Module):
         with them merged. `auto` follows the model, and leaves quantized weights as they are.
         `packs` lays matrices out for the kernels, after which nothing else can read them."""
         config, width = self.config, self.config.architecture.model_dim
-        params = params if block else lora.with_new_rows(params, config.new_tokens)
+        params = params if block else lora.with_new_rows(params, config.trained_tokens)
         if dtype != "auto":
             params = dequantized(params)
         else:

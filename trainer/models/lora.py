@@ -1,7 +1,7 @@
 """Folding low-rank adapters into the weights that they adapt."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -24,8 +24,8 @@ def merged(weights: dict[str, Any], scale: float) -> dict[str, Any]:
     return result
 
 
-def with_new_rows(weights: dict[str, Any], tokens: range) -> dict[str, Any]:
-    """What was learned for new `tokens` beside frozen tables, added into those."""
+def with_new_rows(weights: dict[str, Any], tokens: Sequence[int]) -> dict[str, Any]:
+    """What was learned for `tokens` beside frozen tables, added into those."""
     result = dict(weights)
     for table in ("embedding", "unembedding"):
         if f"new_{table}" in result:
@@ -33,8 +33,8 @@ def with_new_rows(weights: dict[str, Any], tokens: range) -> dict[str, Any]:
     return result
 
 
-def plus_rows(table: Any, rows: Any, tokens: range) -> Any:
-    return jnp.float32(dequantized(table)).at[tokens.start : tokens.stop].add(rows)
+def plus_rows(table: Any, rows: Any, tokens: Sequence[int]) -> Any:
+    return jnp.float32(dequantized(table)).at[jnp.array(tokens)].add(rows)
 
 
 def surviving_share(weights: dict[str, Any], scale: float, dtype: str) -> float:

@@ -166,16 +166,18 @@ def _without_pieces(value: Any) -> Any:
 
 def _in_words(found: dict[str, Record]) -> str:
     units = {
-        "rows": "rows",
-        "tokens": "tokens",
-        "packed_rows": "rows in batches",
-        "steps": "steps for one pass",
-        "num_train_steps": "steps in the run",
+        "rows": "row{}",
+        "tokens": "token{}",
+        "packed_rows": "row{} once packed",
+        "steps": "step{} for one pass",
+        "num_train_steps": "step{} in the run",
     }
     lines = ["Scored text stands between \u27e6 and \u27e7."]
     for name, facts in found.items():
         sizes = ", ".join(
-            f"{facts[key]:,} {unit}" for key, unit in units.items() if facts.get(key) is not None
+            f"{facts[key]:,} {unit.format('s' * (facts[key] != 1))}"
+            for key, unit in units.items()
+            if facts.get(key) is not None
         )
         lines.append(f"\n{name}: {'about ' * bool(facts.get('estimated'))}{sizes}")
         for number, example in enumerate(facts["examples"], 1):

@@ -20,9 +20,9 @@ ROW = {"messages": [*QUESTION, {"role": "assistant", "content": "<blue>"}]}
 TOKENS = np.random.default_rng(0).integers(0, 256, (2, 20))
 
 
-def tuned_with_new_tokens(**changes):
-    """The base model has no template, and none of the three tokens."""
-    base = write_model(tokenizer=byte_tokenizer(None, special=()), **changes)
+def tuned_with_new_tokens(special=(), **changes):
+    """The base model has no template, and of the three tokens only those in `special`."""
+    base = write_model(tokenizer=byte_tokenizer(None, special=special), **changes)
     knobs = {"chat_template": "chatml", "add_tokens": ["<blue>"], "lora_rank": 2, "seq_len": 32}
     knobs |= {"train_files": write_lines("rows.jsonl", [ROW]), "eval_files": "rows.jsonl"}
     knobs |= {"num_train_steps": 40, "learning_rate": 0.05, "batch_size": 4, "dtype": "float32"}
@@ -51,13 +51,27 @@ def test_new_tokens_are_learned_under_lora_and_survive_both_exports(changes):
     assert '"rows.jsonl"' in card and str(pathlib.Path.cwd()) not in card
 
 
+def test_markers_that_a_base_model_has_already_are_learned_under_lora():
+    base = tuned_with_new_tokens(("<|im_end|>", "<unused>"), tie_word_embeddings=True)
+    before, after = (
+        safetensors.numpy.load_file(f"{name}/model.safetensors")["model.embed_tokens.weight"]
+        for name in (base, "merged")
+    )
+    assert np.flatnonzero((before != after[: len(before)]).any(1)).tolist() == [257]
+    experiment = hf.Pretrained(pretrained="adapter", eval_files="rows.jsonl", dtype="float32")
+    [row] = meshloop.evaluate(experiment, "of_adapter")["validation"]
+    assert row["loss"] == pytest.approx(losses("job", "eval_test_validation")[-1], abs=1e-5)
+
+
 @pytest.mark.extended
-@pytest.mark.parametrize("tied", [True, False])
-def test_peft_runs_our_adapter_with_its_new_tokens(tied):
+@pytest.mark.parametrize(
+    ("tied", "special"), [(True, ()), (False, ()), (True, ("<|im_end|>", "<unused>"))]
+)
+def test_peft_runs_our_adapter_with_its_new_tokens(tied, special):
     import peft
 
-    model = reference(tuned_with_new_tokens(tie_word_embeddings=tied))
-    model.resize_token_embeddings(260)
+    model = reference(tuned_with_new_tokens(special, tie_word_embeddings=tied))
+    model.resize_token_embeddings(261 if special else 260)
     tokens = np.concatenate([TOKENS, [[257, 258, 259]] * 2], axis=1)
     assert_close(
         our_logits(tokens, "job"),

@@ -36,6 +36,8 @@ class Tokenizer(abc.ABC):
         self.spec = spec
         self.new_tokens = range(*spec.get("new_tokens", [0]))
         """The ids that were added to a published tokenizer."""
+        self.trained_tokens: tuple[int, ...] = tuple(spec.get("trained_tokens", ()))
+        """Those, and others that the published model may never have been trained on."""
 
     @abc.abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
