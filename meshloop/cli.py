@@ -4,6 +4,7 @@ import errno
 import functools
 import gc
 import os
+import select
 import signal
 import sys
 import time
@@ -53,12 +54,23 @@ def _outcome(arguments: list[str], before_a_loop: Callable[[], None]) -> tuple[i
     except KeyboardInterrupt:
         return 1, "interrupted."
     except Exception as error:
+        if isinstance(error, BrokenPipeError) and _drop_closed_output():
+            return 128 + signal.SIGPIPE, ""
         if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
             return 1, str(error)
         if _is_in_cluster():
             time.sleep(1)  # If a peer's death broke a collective, the news of that comes first.
         traceback.print_exc()
         return 1, f"{type(error).__name__}: {error}".partition("\n")[0]
+
+
+def _drop_closed_output() -> bool:
+    """Whether the reader of the output has left, as `head` does. Nothing more is sent to it."""
+    pipe = select.poll()
+    pipe.register(1, select.POLLERR)
+    if is_closed := bool(pipe.poll(0)):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    return is_closed
 
 
 def _stop_at_signals() -> None:
@@ -114,7 +126,8 @@ def _dispatch(arguments: list[str], before_a_loop: Callable[[], None]) -> int:
         # Paxml spells knobs in capitals.
         experiment.set_from_text(name if name in experiment.knobs() else name.lower(), text)
     if wants_help:
-        for name, knob in experiment.knobs().items():
+        order = type(experiment).__mro__.index  # Its own knobs first, and then the more general.
+        for name, knob in sorted(experiment.knobs().items(), key=lambda x: order(x[1].owner)):
             setting = f"--fdl.{name}={getattr(experiment, name)!r}"
             print(f"{setting:48} {values.describe(knob.kind)}")
             if sentence := sentence_for(type(experiment), name):

@@ -4,10 +4,13 @@ import pty
 import re
 import resource
 import signal
+import subprocess
+import sys
 import termios
 
 import pytest
 from support import (
+    ROOT,
     arrays,
     assert_same_state,
     finish,
@@ -93,6 +96,15 @@ def test_a_mistake_gets_status_2_and_its_fix_before_anything_is_written(argument
 def test_help_shows_flags_and_knobs():
     assert "--restore_checkpoint_step" in run("--help")
     assert re.search(r"--fdl.num_layers=1 +int >= 1", run("--model=Tiny", "--help"))
+
+
+def test_a_reader_that_leaves_early_gets_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, ROOT / "main.py", "--model=hf.Finetune", "--help"]
+    ended = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (ended.returncode, ended.stderr) == (141, b"")
 
 
 @pytest.mark.extended

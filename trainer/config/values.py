@@ -51,7 +51,7 @@ class _Mismatch(Exception):
 
 def check(name: str, value: Any, kind: Any) -> Any:
     """Returns `value` as the type `kind`, or raises an error that names `name`."""
-    return _first_fit(name, [value], kind)
+    return _first_fit(name, value, [value], kind)
 
 
 def parse(name: str, text: str, kind: Any) -> Any:
@@ -64,7 +64,8 @@ def parse(name: str, text: str, kind: Any) -> Any:
                 f"{name}={text} could be text in brackets, or a list of one. For the text, "
                 f'write "{text!r}" with both quotes; otherwise leave the brackets out.'
             )
-        return _first_fit(name, readings, kind)
+        may_be_an_item = readings == [text] and text and not {*"[,"} & {*text}
+        return _first_fit(name, text, [text, [text]] if may_be_an_item else readings, kind)
     except RecursionError:
         raise UserError(f"The value of {name} is nested too deeply.") from None
 
@@ -138,13 +139,13 @@ def _meaning(value: Any) -> Any:
     return [*_literals(value), str(value)][0] if isinstance(value, _Word) else value
 
 
-def _first_fit(name: str, readings: list[Any], kind: Any) -> Any:
+def _first_fit(name: str, shown: Any, readings: list[Any], kind: Any) -> Any:
     for value in readings:
         try:
             return _convert(value, kind)
         except _Mismatch:
             continue
-    raise UserError(f"{name} must be {describe(kind)}, not {readings[-1]!r:.200}.")
+    raise UserError(f"{name} must be {describe(kind)}, not {shown!r:.200}.")
 
 
 def _convert(value: Any, kind: Any) -> Any:

@@ -200,6 +200,8 @@ def test_a_pattern_with_an_escape_gives_no_warning():
         ("'[/INST]'", values.Texts, "[/INST]"),
         ("['laughs']", values.Texts, ["laughs"]),
         ("[one, two]", values.Texts, ["one", "two"]),
+        ("<|im_end|>", list[str], ["<|im_end|>"]),
+        ("a.txt", list[str] | str, "a.txt"),
     ],
 )
 def test_an_unquoted_item_is_read_as_the_wanted_type(text, kind, value):
