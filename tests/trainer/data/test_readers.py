@@ -32,6 +32,7 @@ def read(name, content, **options):
         ),
         ("a.jsonl.gz", gzip.compress(JSON.rstrip().encode())),
         ("a.csv", CSV),
+        ("a.csv", 'completion, prompt\né\u2028;, "a, b"\n7, "c\nd"\n'),
         ("a.csv", "\ufeff" + CSV.replace("\n", "\r\n") + ",\r\n\r\n"),
         ("a.csv", 'My export\n\n Prompt ;COMPLETION;note\na, b;"é\u2028;";x\n;;\n"c\nd";7;\n'),
         ("a.tsv", 'prompt\tcompletion\na, b\té\u2028;\n"c\nd"\t7'),

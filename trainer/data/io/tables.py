@@ -29,7 +29,12 @@ def table_rows(path: epath.Path, columns: Columns, reading: Reading) -> Iterator
 
         # A single column has no delimiter, so its text keeps every comma.
         delimiter = delimiter if len(header) > 1 else _NO_DELIMITER
-        reader = csv.reader(remembered(), delimiter=delimiter, strict=True)
+        # A space belongs to the delimiter only if the header has one after each.
+        is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+        header = [name.lstrip(" ") for name in header] if is_spaced else header
+        reader = csv.reader(
+            remembered(), delimiter=delimiter, strict=True, skipinitialspace=is_spaced
+        )
         while True:
             where = f"{path}, line {skipped + reader.line_num + 1}"
             lines.clear()
