@@ -152,7 +152,8 @@ def test_killed_and_signalled_runs_end_as_the_unbroken_one():
 @pytest.mark.extended
 def test_a_failed_final_save_fails_the_run_and_loses_nothing():
     def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+        """Above the size of model_params.txt, and far below that of the arrays."""
+        resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
 
     run("--model=Tiny", "--fdl.num_train_steps=2", "--fdl.mlp_dim=1024")
     arguments = ("--model=Tiny", "--fdl.num_train_steps=3")

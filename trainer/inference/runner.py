@@ -42,7 +42,7 @@ class ModelRunner:
         self.grow = jax.jit(self._grow, out_shardings=pools, static_argnums=1)
         self.new_store = self._compile(Store.empty, pools, static=(0, 1))
         self.new_slots = jax.jit(self._new_slots, out_shardings=whole, static_argnums=1)
-        self.convert = self._paced(jax.jit(model.convert, static_argnums=(1, 2, 3)))
+        self.convert = self._paced(converter_for(model, hardware))
 
     def _compile(
         self,
@@ -110,3 +110,9 @@ class ModelRunner:
 
 def runner_for(model: Decoder, mesh: Mesh) -> Any:
     return ModelRunner(model, mesh, target.current())
+
+
+@lru_cache(maxsize=8)
+def converter_for(model: Decoder, hardware: target.Target) -> Any:
+    """Kept, so that a server compiles nothing when it takes a new checkpoint."""
+    return jax.jit(model.convert, static_argnums=(1, 2, 3))

@@ -10,10 +10,10 @@ from jax.sharding import Mesh
 
 from ..core import trees
 from ..core.protocols import Tree
-from ..kernels import tuning
+from ..kernels import target, tuning
 from ..kernels.quantized import has_quantized, is_quantized
 from ..models.decoder import Decoder, SplitParams
-from .runner import runner_for
+from .runner import converter_for, runner_for
 from .settings import EngineSettings
 
 
@@ -64,7 +64,7 @@ class Packer:
     floats are never all held."""
 
     def __init__(self, model: Decoder, layout: Tree, settings: EngineSettings) -> None:
-        config, self._convert = model.config, jax.jit(model.convert, static_argnums=(1, 2, 3))
+        config, self._convert = model.config, converter_for(model, target.current())
         self._form = weight_form(model, layout, settings)
         self._blocks = dict(zip(config.block_names, config.blocks, strict=True))
         self._missing = collections.Counter(map(self._part_of, trees.flatten(layout, is_quantized)))

@@ -10,7 +10,7 @@ from meshloop.configs import lm
 from meshloop.trainer.config.runtime import make_runtime
 from meshloop.trainer.core import trees
 from meshloop.trainer.job.session import Session
-from meshloop.trainer.kernels import target, tuning
+from meshloop.trainer.kernels import target
 from meshloop.trainer.tasks.steps import train_step
 from support import logits_of, random_decoder
 
@@ -92,8 +92,7 @@ def test_remat_saves_memory():
 
 
 @pytest.mark.extended
-def test_a_large_step_keeps_no_attention_weights_of_long_rows(monkeypatch):
-    monkeypatch.setattr(tuning, "_LARGE_ON_A_CPU", 0)
+def test_a_step_keeps_no_attention_weights_of_long_rows():
     heads, length = 4, 4096
     assert temporary_bytes(length, num_layers=1, num_heads=heads) < heads * length**2 * 4 / 2
 
