@@ -135,7 +135,6 @@ def lora(bench: Bench) -> None:
         {"meshloop": ours},
         peer,
         flops_per_token=4 * 135e6,
-        warm=False,
     )
 
 
