@@ -32,6 +32,8 @@ def resolve(
     resolved = experiment.with_knobs()
     if checkpoint:
         _inherit(resolved, checkpoint, training, latest)
+        if not training:
+            _refuse_trained_rows(resolved, checkpoint)
     elif warm_source:
         _take_tokenizer(resolved, warm_source)
     for name, knob in resolved.knobs().items():
@@ -40,6 +42,19 @@ def resolve(
             may_narrow = training or dtype == "float32" or _is_stored_narrow(resolved)
             resolved.inherit(name, dtype if may_narrow else "float32")
     return resolved.frozen()
+
+
+def _refuse_trained_rows(experiment: Experiment, checkpoint: Checkpoint) -> None:
+    """A larger share of the same files holds rows that these weights were trained on."""
+    if "eval_fraction" not in experiment.overridden() or not checkpoint.step:
+        return
+    asked = experiment.knob_values()["eval_fraction"]
+    most = checkpoint.manifest.knobs.get("eval_fraction") or 0
+    if (asked or 0) > most and _agree(experiment, checkpoint, "train_files"):
+        raise UserError(
+            f"eval_fraction={asked} would take in rows that {checkpoint.path} was trained on, "
+            f"since its job held out {most or 'none'}. Leave it out, or name eval_files."
+        )
 
 
 def _is_stored_narrow(experiment: Experiment) -> bool:

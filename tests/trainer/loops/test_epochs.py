@@ -108,3 +108,11 @@ def test_a_finished_run_is_extended_from_before_its_decay_and_logs_its_layers():
     )
     weights = arrays("job", 8)["params.embedding"]
     assert rows[-1]["weight_norm/embedding"] == pytest.approx(np.linalg.norm(weights), rel=1e-5)
+
+
+def test_evaluation_never_holds_out_rows_that_were_trained_on():
+    write_lines("rows.jsonl", ROWS)
+    meshloop.train_and_evaluate(Tiny(num_train_steps=1, eval_fraction=0.4, **KNOBS), "job")
+    assert meshloop.evaluate(Tiny(eval_fraction=0.2, **KNOBS), "job")["validation"]
+    with pytest.raises(UserError, match=r"was trained on, since its job held out 0\.4"):
+        meshloop.evaluate(Tiny(eval_fraction=0.6, **KNOBS), "job")
