@@ -19,10 +19,13 @@ class TextStream:
         stops: Sequence[str],
         prompt_is_text: bool,
         lead: str = "",
+        markers: Sequence[str] = (),
     ) -> None:
         """Only a prompt given as ids can end inside a character, which the output completes.
-        If the output starts with `lead`, that is dropped."""
+        If the output starts with `lead`, that is dropped. The special tokens in `markers` are
+        spelt out for a parser; they are not text, so no stop string is looked for in them."""
         self._lead, self._spelt = lead, tokenizer.special_ids(stops)
+        self._markers = tokenizer.special_ids(markers)
         self._tokenizer, self._stops = tokenizer, stops
         self._held, self._told = "", 0
         self.stopped = False
@@ -57,6 +60,9 @@ class TextStream:
             self.stopped = True
             text, self._held = self._held[: min(found)], ""
             return text
+        if token in self._markers and token not in self._spelt:
+            self._lead = ""
+            return self.flush() + self._markers[token]
         starts = (
             at
             for at in range(len(self._held))

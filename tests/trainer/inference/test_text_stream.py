@@ -2,7 +2,7 @@ import random
 
 import pytest
 from meshloop.trainer.inference.text_stream import TextStream
-from text_support import BYTES, hub_tokenizer
+from text_support import BYTES, byte_tokenizer, hub_tokenizer
 
 
 def pieces(tokenizer, prompt, tokens, stops=(), prompt_is_text=True):
@@ -57,3 +57,14 @@ def test_pieces_join_to_the_whole_text_up_to_the_first_stop(style):
             "".join(pieces(tokenizer, ids[:cut], ids[cut:], [stop], False))
             == rest.partition(stop)[0]
         )
+
+
+@pytest.mark.parametrize(
+    ("stops", "expected"), [(["end", "ab"], "a<|end|>b"), (["<|end|>"], "a"), (["b"], "a<|end|>")]
+)
+def test_a_marker_is_spelt_and_stops_only_a_stop_string_that_names_it(stops, expected):
+    tokenizer = byte_tokenizer(None, ["<|end|>", "<|other|>"])
+    stream, text = TextStream(tokenizer, tokenizer.encode("p"), stops, True, "", ["<|end|>"]), ""
+    for token in tokenizer.encode("a<|end|><|other|>b"):
+        text += "" if stream.stopped else stream.add(token)
+    assert text + stream.flush() == expected
