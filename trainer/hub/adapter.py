@@ -1,6 +1,7 @@
 """Reads a PEFT adapter as meshloop's own LoRA weights, which stay apart from the base model's."""
 
 import dataclasses
+import functools
 import math
 import os
 import pathlib
@@ -13,7 +14,7 @@ import numpy as np
 from ..core import trees
 from ..core.errors import UserError
 from ..models.families.common import Tensor
-from . import folder
+from . import folder, heads
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _READ = {"peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
@@ -23,9 +24,10 @@ _WITHOUT_EFFECT = {"target_modules", "exclude_modules", "layers_to_transform", "
 _WITHOUT_EFFECT |= {"fan_in_fan_out", "lora_dropout", "inference_mode", "auto_mapping"}
 _WITHOUT_EFFECT |= {"peft_version", "megatron_core", "qalora_group_size", "runtime_config"}
 _WITHOUT_EFFECT |= {"ensure_weight_tying", "eva_config"}
+_HEADS = {"classifier", "score"}
 _ALLOWED = {
     "peft_type": ("LORA",),
-    "task_type": ("CAUSAL_LM",),
+    "task_type": ("CAUSAL_LM", "SEQ_CLS"),
     "bias": ("none",),
     "revision": ("main",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),  # Others change the base model.
@@ -41,6 +43,8 @@ def read_config(name: str) -> dict[str, Any] | None:
     config = folder.read_json(root / CONFIG)
     for key, value in ({"peft_type": "(nothing)"} | config).items():
         is_known = value in _ALLOWED[key] if key in _ALLOWED else key in _READ | _WITHOUT_EFFECT
+        if key == "modules_to_save" and config.get("task_type") == "SEQ_CLS":
+            is_known = isinstance(value, list) and all(name in _HEADS for name in map(str, value))
         if value and not is_known:
             raise UserError(
                 f"{root / CONFIG} sets {key} to {value!r:.80}, which meshloop does not implement."
@@ -86,6 +90,21 @@ class Adapter:
                 f"{self.name}: meshloop takes only the same trainable_token_indices for each table."
             )
         return list(first)
+
+    @functools.cached_property
+    def labels(self) -> list[str]:
+        """Those of a classifier's adapter, which holds the whole head."""
+        if self.config.get("task_type") != "SEQ_CLS":
+            return []
+        if (head := self._read().get(heads.HEAD.name)) is None:
+            raise UserError(f"The adapter {self.name} is a classifier's, but has no head.")
+        return heads.labels_of_adapter(self.name, len(head))
+
+    def head(self, wanted: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        [name], head = heads.HEAD.weights, self._read()[heads.HEAD.name]
+        if head.shape != wanted[name].shape:
+            raise UserError(f"The head of the adapter {self.name} does not fit its labels.")
+        return {name: head}
 
     def summary(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
         """The decoder's settings under which it has a place for each of the adapter's matrices."""
@@ -135,7 +154,7 @@ class Adapter:
         self, tensors: Sequence[Tensor], stored: dict[str, np.ndarray]
     ) -> dict[str, tuple[np.ndarray, np.ndarray, float]]:
         """For each of our modules: A, B and their scale. Weights that the family fuses share A."""
-        pairs, unused = {}, set(stored)
+        pairs, unused = {}, set(stored) - ({heads.HEAD.name} if self.labels else set())
         for tensor in tensors:
             theirs = tensor.name.removesuffix(".weight")
             names = f"{theirs}.lora_A.weight", f"{theirs}.lora_B.weight"

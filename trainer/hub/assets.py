@@ -107,7 +107,11 @@ def pretrained_tokenizer(
 
 
 def pretrained_weights(
-    name: str | None, assets: Assets, skip: Sequence[str] = (), tokenizer: Tokenizer | None = None
+    name: str | None,
+    assets: Assets,
+    skip: Sequence[str] = (),
+    tokenizer: Tokenizer | None = None,
+    labels: Sequence[str] = (),
 ) -> HubWeights:
     """`name` may be that of an adapter, which then names the model."""
     if not name:
@@ -134,6 +138,7 @@ def pretrained_weights(
         skip,
         config and adapter.Adapter(name, config),
         tokenizer.new_tokens if tokenizer else range(0),
+        labels,
     )
 
 

@@ -11,13 +11,15 @@ from ..core.errors import UserError
 from ..data.text.chat_template import template_of
 from ..data.text.tokenizers import HubTokenizer, Tokenizer
 from ..models import lora
+from ..models.classifier import Classifier
 from ..models.config import DecoderConfig
 from ..models.decoder import Decoder
 from ..models.families import table
 from ..models.families.common import Family
+from . import heads
 from . import tokenizer as hub_tokenizer
 from .adapter import ROWS
-from .folder import write_json
+from .folder import read_json, write_json
 from .load import HubWeights
 
 _LEAST_SURVIVING = 0.95
@@ -34,7 +36,7 @@ def write_model(
 ) -> None:
     """`base` is the model that was fine-tuned, if any."""
     original = base.written_config if base else {}
-    config, (family, hub_config) = model.config, table.express(model, original)
+    config, (family, hub_config) = model.config, _express(model, original)
     if config.lora_rank and dtype != "float32":
         _check_update_survives(weights, config.lora_scale, dtype)
     weights = lora.merged(lora.with_new_rows(weights, config.trained_tokens), config.lora_scale)
@@ -46,7 +48,10 @@ def write_model(
         return np.zeros(weights.get(f"{module}.kernel", weights.get(f"{module}.scale")).shape[0])  # type: ignore[union-attr]
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
-        for tensor in family.tensors(table.architecture_of(table.resolve(hub_config))):
+        listed = family.tensors(table.architecture_of(table.resolve(hub_config)))
+        if isinstance(model, Classifier):
+            listed = [t for t in listed if t.weights != ("unembedding",)] + [heads.HEAD]
+        for tensor in listed:
             joined = np.concatenate([ours(name) for name in tensor.weights])
             parts = joined if tensor.experts else [joined.T if tensor.transposed else joined]
             for name, part in zip(tensor.names, parts, strict=True):
@@ -54,10 +59,10 @@ def write_model(
 
     _write_shards(folder, tensors())
     tokens = _token_ids(tokenizer, original)
+    if isinstance(model, Classifier):
+        hub_config = heads.classifier_config(hub_config, model.labels, model.pad_id)
     write_json(folder / "config.json", tokens | hub_config | {"dtype": dtype, "torch_dtype": dtype})
-    _write_generation_config(folder, tokenizer, base)
-    if tokenizer:
-        hub_tokenizer.write(folder, tokenizer)
+    _write_tokenizer(folder, model, tokenizer, base)
 
 
 def write_adapter(
@@ -69,7 +74,7 @@ def write_adapter(
     dtype: str,
 ) -> None:
     config, family = model.config, base.family
-    if table.express(model, base.written_config)[0] is not family:
+    if _express(model, base.written_config)[0] is not family:
         raise UserError(f"The model's layers are not those of {base.name}, so no adapter fits it.")
     tensors, ranks = _adapter_tensors(family, config, weights)
     tables, tokens = lora.with_new_rows(weights, config.trained_tokens), config.trained_tokens
@@ -82,6 +87,11 @@ def write_adapter(
     ]
     for theirs, ours in modules:
         tensors[f"base_model.model.{theirs}{ROWS}"] = np.asarray(tables[ours][np.array(tokens)])
+    head: dict[str, Any] = {}
+    if isinstance(model, Classifier):
+        tensors[f"base_model.model.{heads.HEAD.name}"] = np.asarray(weights["head"])
+        head = {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
+        write_json(folder / heads.LABELS, heads.label_config(model.labels))
     tensors = {name: _narrowed(name, array, dtype) for name, array in tensors.items()}
     rank = config.lora_rank
     wider = {module: size for module, size in ranks.items() if size != rank}
@@ -99,10 +109,29 @@ def write_adapter(
         "alpha_pattern": {module: config.lora_scale * size for module, size in wider.items()},
         "fan_in_fan_out": any(t.transposed for t in family.tensors(config.architecture)),
     }
-    write_json(folder / "adapter_config.json", adapter_config)
-    _write_generation_config(folder, tokenizer, base)
+    write_json(folder / "adapter_config.json", adapter_config | head)
+    _write_tokenizer(folder, model, tokenizer, base)
+
+
+def _express(model: Decoder, original: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
+    return table.express(model.without_head() if isinstance(model, Classifier) else model, original)
+
+
+def _write_tokenizer(
+    folder: pathlib.Path, model: Decoder, tokenizer: Tokenizer | None, base: HubWeights | None
+) -> None:
+    """With what a language model needs to generate, or a classifier to take padded batches."""
+    if not isinstance(model, Classifier):
+        _write_generation_config(folder, tokenizer, base)
     if tokenizer:
         hub_tokenizer.write(folder, tokenizer)
+    if (
+        isinstance(model, Classifier)
+        and isinstance(tokenizer, HubTokenizer)
+        and model.pad_id is not None
+    ):
+        path = folder / "tokenizer_config.json"
+        write_json(path, read_json(path) | {"pad_token": tokenizer.piece(model.pad_id)})
 
 
 def _check_update_survives(weights: dict[str, Any], scale: float, dtype: str) -> None:

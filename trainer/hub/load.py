@@ -17,7 +17,7 @@ from ..core import console, files, trees
 from ..core.errors import UserError
 from ..models.families import table
 from ..models.families.common import Family, HubConfig, Tensor
-from . import folder
+from . import folder, heads
 from .adapter import Adapter
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
@@ -39,6 +39,8 @@ class HubWeights:
     adapter: Adapter | None = None
     new_tokens: range = range(0)
     """Their rows of the tables start as the mean of the earlier ones."""
+    labels: Sequence[str] = ()
+    """With any, it is read as a classifier, and keeps its own head if that has the same."""
 
     @property
     def family(self) -> Family:
@@ -49,6 +51,24 @@ class HubWeights:
 
     @property
     def tensors(self) -> list[Tensor]:
+        tensors = self._language_model_tensors
+        if not self.labels:
+            return tensors
+        has_head = self._has_its_head and not (self.adapter and self.adapter.labels)
+        return [t for t in tensors if t.weights != ("unembedding",)] + [heads.HEAD] * has_head
+
+    @property
+    def own_labels(self) -> list[str]:
+        """Those of its head. A language model has none."""
+        return (self.adapter and self.adapter.labels) or heads.labels_in(self.written_config)
+
+    @property
+    def _has_its_head(self) -> bool:
+        """A reward's name means nothing."""
+        return list(self.labels) == self.own_labels or len(self.labels) == len(self.own_labels) == 1
+
+    @property
+    def _language_model_tensors(self) -> list[Tensor]:
         return self.family.tensors(table.architecture_of(self.config))
 
     def fingerprint(self) -> str:
@@ -75,6 +95,10 @@ class HubWeights:
                 f"{self.name} has weights that the model's layers lack: {trees.some(unplaced)}. "
                 "To do without them, list them in warm_start_skip."
             )
+        if self.own_labels and not self.labels:
+            raise UserError(
+                f"{self.name} is a sequence classifier. Use hf.Classifier or hf.RewardModel."
+            )
         embedding = next(t.name for t in (*tensors, *skipped) if t.weights == ("embedding",))
         with self._tensors() as stored:
             if arch.tie_embeddings and "lm_head.weight" in stored:  # A file may hold either name.
@@ -82,9 +106,13 @@ class HubWeights:
                 tied = stored.setdefault(embedding, head)
                 if tied is not head and not np.array_equal(head[:], tied[:]):
                     raise UserError(f"{self.name} ties its embeddings, yet lm_head.weight differs.")
+            other_heads = {*self._language_model_tensors, heads.HEAD} - set(tensors)
+            skipped += other_heads if self.labels else ()
             for name in (name for tensor in skipped for name in tensor.names):
                 stored.pop(name, None)
             adapters, rows = self.adapter.load(self.tensors, wanted) if self.adapter else ({}, {})
+            if self.adapter and self.adapter.labels and self._has_its_head:
+                adapters |= self.adapter.head(wanted)
             for tensor in (
                 t for t in tensors if (self.new_tokens or rows) and t.weights[0] in _TABLES
             ):
@@ -145,7 +173,7 @@ class HubWeights:
                     raise UserError(f"Cannot read {path}: {error}") from None
                 for name in file.keys():  # noqa: SIM118
                     if not re.search(family.buffers, name):
-                        bare = not name.startswith((family.base_prefix, "lm_head."))
+                        bare = not name.startswith((family.base_prefix, "lm_head.", "score."))
                         stored[family.base_prefix * bare + name] = file.get_slice(name)
             yield stored
 

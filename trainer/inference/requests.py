@@ -31,6 +31,8 @@ class Request:
     finish: Callable[[Record], Record] = lambda record: record
     """Has the last word on each sample's record."""
     caller: Any = None
+    markers: tuple[str, ...] = ()
+    """The special tokens in these texts are spelt out, for a parser of the output."""
 
 
 OnPiece = Callable[[int, Record], Any] | None
@@ -59,7 +61,12 @@ class Answer(abc.ABC):
         request = self.request
         stops = request.sampling.stop_strings
         return TextStream(
-            self._tokenizer, request.prompt, stops, request.prompt_is_text, request.lead
+            self._tokenizer,
+            request.prompt,
+            stops,
+            request.prompt_is_text,
+            request.lead,
+            request.markers,
         )
 
     def _record(

@@ -1,5 +1,7 @@
 """How a layer attends, with or without decoding's paged cache."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -38,9 +40,14 @@ def attend(
     """Softmax attention on [batch, time, heads, size]. In decoding, `key` and `value` are those of
     the new tokens, and the earlier ones come from `module`'s cache."""
     dtype, scale = context.options.dtype, scale or query.shape[-1] ** -0.5
+
+    def over_rows(query: jax.Array, key: jax.Array, value: jax.Array, segments: Any) -> jax.Array:
+        return attention(query, key, value, mask._replace(segment_ids=segments), scale, dtype)
+
+    if context.sharing:
+        return context.sharing.attend(over_rows, query, key, value)
     if context.placement is None:
-        mask = mask._replace(segment_ids=context.segment_ids)
-        return attention(query, key, value, mask, scale, dtype)
+        return over_rows(query, key, value, context.segment_ids)
     if not mask.causal:
         raise UserError(f"{type(module).__name__} is not causal, so it cannot decode.")
     key, value = without_nan_values(key, value)

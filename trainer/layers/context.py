@@ -12,6 +12,7 @@ from flax import struct
 from ..kernels.paged_attention import Placement
 from .dropout import fold
 from .rope import Rope, Rotation
+from .sharing import Sharing
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,6 +51,8 @@ class Context(struct.PyTreeNode):
     """Which pages each row reads and writes. Only decoding has it."""
     rotations: dict[str, Rotation] = struct.field(default_factory=dict)
     options: Options = struct.field(pytree_node=False, default=Options())
+    sharing: Sharing | None = None
+    """For rows in which answers share their prompt."""
 
     def rotation(self, rope: Rope, head_dim: int) -> Rotation:
         """The cosines and sines for these positions."""

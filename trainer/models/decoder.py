@@ -2,6 +2,7 @@
 
 import contextvars
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
@@ -22,6 +23,7 @@ from ..kernels.token_logprobs import TokenScores, fused_token_scores, token_scor
 from ..layers import Attention, Context, MoE, dropout, stack, weight
 from ..layers.cache import CACHE
 from ..layers.dropout import fold
+from ..layers.sharing import Sharing
 from . import costs, lora
 from .config import LORA_TARGETS, DecoderConfig
 
@@ -50,6 +52,7 @@ class _Call:
     real: Any = None
     placement: Placement | None = None
     lengths: Any = None
+    sharing: Sharing | None = None
     row_metrics: Batch = dataclasses.field(default_factory=dict)
 
 
@@ -107,15 +110,18 @@ class Decoder(nn.Module):
         """`hidden` states, not logits: the loss never holds the logits of a whole batch."""
         row_keys = batch.get("row_keys") if self.config.dropout else None
         inputs = batch["inputs"], batch.get("positions"), batch.get("segment_ids"), row_keys
-        call = _Call(real=_occupied(batch))
+        sharing = Sharing(**batch["sharing"]) if "sharing" in batch else None
+        call = _Call(real=_occupied(batch), sharing=sharing)
         with _call.set(call):
             hidden = self(*inputs, self._input_embeddings(batch))
         return {"hidden": hidden, "row_metrics": call.row_metrics}
 
-    def token_logprobs(self, hidden: jax.Array, targets: jax.Array, mask: jax.Array) -> jax.Array:
+    def token_logprobs(
+        self, hidden: jax.Array, targets: jax.Array, mask: jax.Array, temperature: float = 1.0
+    ) -> jax.Array:
         """The log-probability of each target, and zero where `mask` is. It is differentiable, and
         takes the logits a chunk at a time."""
-        return -self._token_scores(hidden, targets, jnp.float32(mask != 0)).losses
+        return -self._token_scores(hidden, targets, jnp.float32(mask != 0), temperature).losses
 
     def compute_loss(self, predictions: Batch, batch: Batch) -> tuple[Metrics, Batch]:
         """Weights may have either sign; the loss is divided by the sum of their sizes."""
@@ -189,6 +195,7 @@ class Decoder(nn.Module):
 
         options = config.layer_options
         context = Context(positions, segment_ids, call.real, row_keys, call.placement, {}, options)
+        context = context.replace(sharing=call.sharing)
         for attention in config.layers_of(Attention):
             if attention.rope:
                 context = context.with_rotation(attention.rope, attention.head_dim)
@@ -223,19 +230,24 @@ class Decoder(nn.Module):
         )
         return x
 
-    def _token_scores(self, hidden: jax.Array, targets: jax.Array, weights: Any) -> TokenScores:
+    def _token_scores(
+        self, hidden: jax.Array, targets: jax.Array, weights: Any, temperature: float = 1.0
+    ) -> TokenScores:
         config, arch = self.config, self.config.architecture
         if not (self.overrides("logits") or arch.logit_softcap or config.z_loss):
+            hidden = hidden if temperature == 1 else jnp.float32(hidden) / temperature
             return fused_token_scores(hidden, self.output_table, targets, weights, config.dtype)
         # `logits` may have weights of its own, which a loop cannot create.
         if self.is_initializing():
             self._check_logits(self.logits(hidden[:, :1]), len(hidden))
-        unbound, variables = self.clone(parent=None), self.variables
-
-        def logits(x: jax.Array) -> Any:
-            return unbound.apply(variables, x, method="logits")
-
+        logits = self.logits_function(temperature)
         return token_scores(logits, arch.vocab_size, hidden, targets, weights)
+
+    @nn.nowrap
+    def logits_function(self, temperature: float = 1.0) -> Callable[[jax.Array], jax.Array]:
+        """`logits` over a temperature, in float32, as a pure function that a loop may call."""
+        unbound, variables = self.clone(parent=None), self.variables
+        return lambda x: jnp.float32(unbound.apply(variables, x, method="logits")) / temperature
 
     @nn.nowrap
     def _check_logits(self, logits: jax.Array, rows: int) -> None:
