@@ -11,7 +11,9 @@ from ..trainer.core.errors import UserError
 from ..trainer.hub import assets
 from ..trainer.hub.load import HubWeights
 from ..trainer.models.config import Architecture
+from .classifiers import Classifying, RewardModelling
 from .language_model import LanguageModel
+from .post_training import Distilling, PreferenceTuning, RewardTuning
 
 
 @register
@@ -77,10 +79,15 @@ class Finetune(LanguageModel):
         task.pretrained = fdl.copy_with(self.weights(), tokenizer=self.tokenizer_config())
         fdl.update_callable(task.model, self._source.family.decoder)
         if self.learning_rate is None:
-            task.learner.learning_rate = (
-                5e-4 if task.model.config.lora_rank else 1e-2 if self.prefix_length else 3e-5
-            )
+            has_lora = task.model.config.lora_rank
+            rate = self._usual_rates[0 if has_lora else 1 if self.prefix_length else 2]
+            task.learner.learning_rate = rate
         return task
+
+    @property
+    def _usual_rates(self) -> tuple[float, float, float]:
+        """With LoRA, with a prefix, and for the whole model."""
+        return 5e-4, 1e-2, 3e-5
 
 
 @register
@@ -89,3 +96,58 @@ class Pretrained(Finetune):
 
     def datasets(self) -> list[fdl.Config]:
         return [config for config in super().datasets() if not config.is_training]
+
+
+@register
+class DPO(PreferenceTuning, Finetune):
+    """Tunes `pretrained` to prefer each row's chosen answer to its rejected one."""
+
+    learning_rate: NonNegative | None = None
+    """The rate at its peak. None is 0.005 over the model's width, or 1e-4 with LoRA."""
+    num_epochs = 1
+
+    @property
+    def _usual_rates(self) -> tuple[float, float, float]:
+        return 1e-4, 1e-3, 0.005 / self.arch.model_dim
+
+
+@register
+class GRPO(RewardTuning, Finetune):
+    """Tunes `pretrained` toward the answers of its own that get the higher rewards."""
+
+    learning_rate: NonNegative | None = None
+    """The rate at its peak. None is 0.01 over the model's width, or 3e-4 with LoRA."""
+    temperature = 1.0
+    decode_slots = 256
+    num_train_steps = 200
+    warmup_steps = 2
+    schedule = "constant"
+    summary_interval_steps = 1
+    save_interval_steps = 50
+    eval_interval_steps = 50
+    best_metric = "reward"
+    best_mode = "max"
+
+    @property
+    def _usual_rates(self) -> tuple[float, float, float]:
+        return 3e-4, 1e-3, 0.01 / self.arch.model_dim
+
+
+@register
+class Distill(Distilling, Finetune):
+    """Tunes `pretrained`, the student, to predict the text as `teacher` does."""
+
+
+@register
+class Classifier(Classifying, Finetune):
+    """Tunes `pretrained` to give each text its label."""
+
+    batch_size = 16
+    num_epochs = 3
+
+
+@register
+class RewardModel(RewardModelling, Finetune):
+    """Tunes `pretrained` to give each row's chosen answer a higher reward than its rejected one."""
+
+    num_epochs = 1

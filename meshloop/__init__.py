@@ -43,12 +43,13 @@ _HOMES = {
     "sweep": ".api",
     "verify": ".api",
 }
-_MODULES = ("families", "layers", "sharding")
+_MODULES = ("families", "layers", "objectives", "sharding")
 __all__ = [*_HOMES, *_MODULES]
 
 if TYPE_CHECKING:
     from . import families as families
     from . import layers as layers
+    from . import objectives as objectives
     from . import sharding as sharding
     from .api import decode as decode
     from .api import evaluate as evaluate

@@ -10,8 +10,7 @@ from .trainer.core.errors import UserError, unknown
 from .trainer.core.protocols import Record
 from .trainer.data.text import conversation
 from .trainer.inference.generator import ROW_SETTINGS
-from .trainer.loops import decode as decoding
-from .trainer.loops import follow
+from .trainer.loops import follow, generators
 
 
 class Predictor:
@@ -25,7 +24,7 @@ class Predictor:
         session, weights = follow.open_weights(
             *begin_with_knobs(model, job_log_dir, flags_and_knobs), for_engine=True
         )
-        self.generator = decoding.make_generator(session, weights.params)
+        self.generator = generators.make_generator(session, weights.params)
         self._numbers = itertools.count()
 
     def predict(self, texts: Iterable[Any], **settings: Any) -> list[str]:

@@ -21,7 +21,7 @@ from .trainer.inference.settings import Sampling
 from .trainer.job.finder import CheckpointFinder
 from .trainer.job.memory import explained_exhaustion
 from .trainer.job.session import Session, Weights
-from .trainer.loops import decode, follow
+from .trainer.loops import follow, generators
 
 if TYPE_CHECKING:
     from .trainer.serving.worker import Worker
@@ -92,7 +92,9 @@ def serve(
 def _generator(
     session: Session, weights: Weights, num_pages: int | None = None
 ) -> tuple[int, TextGenerator]:
-    return weights.step, decode.make_generator(session, weights.params, True, num_pages)
+    return weights.step, generators.make_generator(
+        session, weights.params, True, num_pages=num_pages
+    )
 
 
 def _defaults(experiment: Experiment) -> Record:
@@ -133,7 +135,7 @@ def _follow(
                     checkpoint.verify(processes.exchange)
                     session = sessions.of(checkpoint, latest)
                     weights = session.weights(checkpoint, for_engine=True)
-                decode.decode_settings(session)  # A model that cannot decode is not swapped in.
+                generators.decode_settings(session)  # A model that cannot decode is not swapped in.
                 # A pool of the same size needs no new programs.
                 is_same_model = session.task.tokenizer is engines.generator.tokenizer
                 pages = engines.generator.schedulers[0].engine.num_pages if is_same_model else None

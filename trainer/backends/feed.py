@@ -1,6 +1,7 @@
 """Feeds a dataset to the devices: this process's rows, padded, placed and prefetched."""
 
 import contextlib
+import itertools
 import queue
 import threading
 from collections.abc import Generator, Iterator
@@ -12,7 +13,7 @@ import numpy as np
 from ..core import trees
 from ..core.arithmetic import round_up
 from ..core.errors import UserError
-from ..core.protocols import Batch, Dataset
+from ..core.protocols import Batch, Dataset, PackingDataset
 from .base import Backend
 from .sharding import is_text, pad_rows
 
@@ -25,6 +26,57 @@ class Fed(NamedTuple):
     """The strings and the `id` of this process's real rows."""
 
 
+class Placer:
+    """Pads a dataset's batches with rows of zeros until they divide among devices and
+    microbatches, and places them.
+
+    `row_ids` is added: each row's place in the global batch, or -1 for padding. Outside
+    training, so is `row_numbers`, its place in the dataset.
+    """
+
+    def __init__(self, dataset: Dataset, backend: Backend, microbatches: int) -> None:
+        self._dataset, self._backend = dataset, backend
+        self._total = round_up(rows_in_a_batch(dataset), backend.row_shards * microbatches)
+        local = backend.local_rows(self._total)
+        self.rows = range(rows_in_a_batch(dataset))[local.start : local.stop]
+        """Those of a batch that this process provides."""
+        self._order, self._first_shapes = np.arange(len(local)), dict[str, Any]()
+        if isinstance(dataset, PackingDataset):
+            # Rows are dealt to the devices in turn, so that padding fills the last microbatches.
+            self._order = self._order.reshape(self._total // backend.row_shards, -1).T.ravel()
+        self._ids = np.array(local, np.int32)
+
+    def place(self, given: Batch, first: int = 0, stop: int | None = None) -> Fed:
+        """`first` is the batch's place in the dataset. Rows from `stop` on are left out."""
+        dataset = self._dataset
+        batch, labels, count = take_apart(dataset, given, len(self.rows))
+        if stop is not None:
+            count = min(count, max(stop - first - self.rows.start, 0))
+        padded = jax.tree.map(lambda x: pad_rows(x[:count], len(self._ids)), batch)
+        padded["row_ids"] = np.where(np.arange(len(self._ids)) < count, self._ids, np.int32(-1))
+        if not dataset.is_training:
+            padded["row_numbers"] = (first + padded["row_ids"]).astype(np.uint32)
+        if isinstance(dataset, PackingDataset):
+            padded = jax.tree.map(lambda x: x[self._order], padded)
+        else:
+            self._require_same_shapes(batch)
+        return Fed(self._backend.place(padded, self._total), labels)
+
+    def _require_same_shapes(self, batch: Batch) -> None:
+        shapes = {name: (x.dtype, x.shape[1:]) for name, x in trees.flatten(batch).items()}
+        self._first_shapes = self._first_shapes or shapes
+        if shapes != self._first_shapes:
+            raise UserError(
+                f"The rows of the dataset {self._dataset.name} changed from "
+                f"{_told(self._first_shapes)} to {_told(shapes)}. Every batch must have the same "
+                "fields, shapes and types."
+            )
+
+
+def rows_in_a_batch(dataset: Dataset) -> int:
+    return dataset.most_rows if isinstance(dataset, PackingDataset) else dataset.batch_size
+
+
 def feed(
     dataset: Dataset,
     backend: Backend,
@@ -33,37 +85,18 @@ def feed(
     prefetch: int,
     stop: int | None = None,
 ) -> Generator[Fed]:
-    """Pads each batch with rows of zeros until it divides among devices and microbatches.
-
-    `row_ids` is added: each row's place in the global batch, or -1 for padding. Outside
-    training, so is `row_numbers`, its place in the dataset. Rows from `stop` on are left out.
-    """
-    multiple = backend.row_shards * microbatches
-    total = round_up(dataset.batch_size, multiple)
-    local = backend.local_rows(total)
-    real = range(dataset.batch_size)[local.start : local.stop]
+    """The batches from place `start` on, without what lies from `stop` on."""
+    placer = Placer(dataset, backend, microbatches)
 
     def placed() -> Iterator[Fed]:
-        first_shapes = None
-        for number, given in enumerate(dataset.batches(start, real)):
-            batch, labels, count = take_apart(dataset, given, len(real))
-            if stop is not None:
-                count = min(count, max(stop - start - number * dataset.batch_size - real.start, 0))
-            padded = jax.tree.map(lambda x, n=count: pad_rows(x[:n], len(local)), batch)
-            shapes = {n: (x.dtype, x.shape[1:]) for n, x in trees.flatten(padded).items()}
-            first_shapes = first_shapes or shapes
-            if shapes != first_shapes:
-                raise UserError(
-                    f"The rows of the dataset {dataset.name} changed from {_told(first_shapes)} to "
-                    f"{_told(shapes)}. Every batch must have the same fields, shapes and types."
-                )
-            ids = np.array(local, np.int32)
-            ids[count:] = -1
-            if not dataset.is_training:
-                padded["row_numbers"] = (start + number * dataset.batch_size + ids).astype(
-                    np.uint32
-                )
-            yield Fed(backend.place({**padded, "row_ids": ids}, total), labels)
+        firsts = itertools.count(start, dataset.batch_size)
+        if isinstance(dataset, PackingDataset):
+            yield from map(
+                placer.place, dataset.batches(start, placer.rows, stop), firsts, strict=False
+            )
+        else:
+            for first, given in zip(firsts, dataset.batches(start, placer.rows), strict=False):
+                yield placer.place(given, first, stop)
 
     return _prefetched(placed(), prefetch)
 

@@ -1,6 +1,6 @@
 """The base class of experiments, with the knobs that the loops themselves read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from ..core.errors import UserError
@@ -95,6 +95,10 @@ class Experiment(Knobs):
     def hooks(self) -> Sequence[Hook]:
         """Your own hooks. Those that log, save and evaluate always run."""
         return []
+
+    def companions(self) -> Mapping[str, Experiment]:
+        """Experiments with pretrained weights, whose frozen models the objective gets by name."""
+        return {}
 
     def _learner(self) -> Any:
         import fiddle as fdl

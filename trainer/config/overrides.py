@@ -23,9 +23,10 @@ def refuse_unused(experiment: Experiment) -> None:
     read = names_read_by(authored)
     known = {name for base in kind.__mro__ if base not in authored for name in vars(base)}
     methods = [name for name in known if name[0] != "_" and name not in kind.knobs()]
+    prefixes = getattr(kind, "method_prefixes", ())
     for owner in authored:
         for name, item in vars(owner).items():
-            if name[0] == "_" or name in known or not callable(item):
+            if name.startswith(("_", *prefixes)) or name in known or not callable(item):
                 continue
             if name in _OF_A_DECODER and name not in names_read_by(authored, without=name):
                 raise UserError(

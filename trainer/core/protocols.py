@@ -90,6 +90,21 @@ class Dataset(abc.ABC):
         return ({"id": number, **row} for number, row in enumerate(rows, first_example))
 
 
+@dataclasses.dataclass(kw_only=True)
+class PackingDataset(Dataset):
+    """Its places in the sequence are examples, which it packs into as few rows as they need. Rows
+    may differ in length from batch to batch, and `blank_row` is the longest."""
+
+    @property
+    def most_rows(self) -> int:
+        """Of a batch. The `rows` that `batches` is asked for are a part of so many."""
+        return self.batch_size
+
+    @abc.abstractmethod
+    def batches(self, start: int, rows: range, stop: int | None = None) -> Iterator[Batch]:
+        """Examples from place `stop` on are left out."""
+
+
 class WeightSource(Protocol):
     """Published weights that a model starts from."""
 

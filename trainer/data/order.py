@@ -1,9 +1,61 @@
-"""The endless, shuffled order of training rows."""
+"""The order of rows: endless and shuffled for training, and as they stand for evaluation."""
 
 import bisect
+import itertools
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
+
+from ..core.errors import UserError
+from ..core.protocols import Dataset
+
+
+class RowOrder:
+    """Which rows each batch of a dataset has. The arguments are those of `shuffled`."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        shares: Sequence[tuple[range, float]],
+        seed: int,
+        changes: Mapping[int, Sequence[float]],
+    ) -> None:
+        self._dataset, self._count = dataset, shares[-1][0].stop
+        self._order = shuffled(shares, seed, changes) if dataset.is_training else None
+
+    def batches(self, start: int, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each batch, the numbers of the given rows, and their epochs' draws."""
+        for first in itertools.count(start, self._dataset.batch_size):
+            places = range(first + rows.start, first + rows.stop)
+            if self._order is not None:
+                pairs = [self._order[place] for place in places]
+            elif first < self._count:
+                pairs = [(place, 0) for place in places if place < self._count]
+            else:
+                return
+            numbers, draws = np.array(pairs, np.int64).reshape(-1, 2).T
+            yield numbers, draws
+
+
+def changes_of_weights(
+    files: Any, schedule: Mapping[Any, Mapping[str, float]], batch_size: int
+) -> dict[int, list[float]]:
+    """`mixture_schedule`, by the row at which each change takes effect."""
+    names = list(files) if isinstance(files, dict) else []
+    changes = {}
+    for step, weights in schedule.items():
+        if not str(step).isdecimal() or not any(weights.values()):
+            raise UserError(
+                f"mixture_schedule must map steps to weights, not all 0. It has {step}: {weights}."
+            )
+        for name in weights.keys() - set(names):
+            raise UserError(
+                f"mixture_schedule names {name}, so train_files must be a map with that key."
+            )
+        changes[int(step) * batch_size] = [weights.get(name, 0) for name in names]
+    return changes
 
 
 def shuffled(

@@ -7,10 +7,9 @@ from typing import Any
 from ..config import values
 from ..core.errors import UserError
 from ..core.protocols import Record
-from ..data.io.fields import Cell, text_field
+from ..data.io.fields import Cell
 from ..data.text.chat_template import template_of
-from ..data.text.conversation import Conversation
-from ..data.text.prompts import identity_of, is_chat
+from ..data.text.prompts import identity_of, is_chat, prompt_text, prompt_tokens
 from ..data.text.tokenizers import Tokenizer
 from ..data.vision.images import read_image
 from .engine import Engine
@@ -134,31 +133,21 @@ class TextGenerator:
         return any(scheduler.load < scheduler.engine.num_slots for scheduler in self.schedulers)
 
     def _tokens(self, row: Record, engine: Engine) -> tuple[list[int], bool]:
-        tokenizer, literal = self.tokenizer, None
-        if is_chat(row):
-            text, literal = template_of(tokenizer).prompt(Conversation.of_row(row), self.date)
-        elif isinstance(row["prompt"], list):
-            ids = values.check("prompt", row["prompt"], list[values.Natural])
-            if max(ids, default=0) >= engine.vocab_size:
-                raise UserError(
-                    f"The prompt's token {max(ids)} is outside "
-                    f"the vocabulary of {engine.vocab_size}."
+        if is_chat(row) or not isinstance(row["prompt"], list):
+            most = _LONGEST_TOKEN_CHARACTERS * engine.context
+            text, literal = prompt_text(self.tokenizer, row, self.date)
+            if len(text) > most:
+                raise ContextExceeded(
+                    f"The prompt has {len(text):,} characters; the context, {engine.context} "
+                    "tokens."
                 )
-            return ids, False
-        else:
-            text = text_field(row, "prompt")
-        if len(text) > _LONGEST_TOKEN_CHARACTERS * engine.context:
-            raise ContextExceeded(
-                f"The prompt has {len(text):,} characters; the context, {engine.context} tokens."
+            return prompt_tokens(self.tokenizer, text, literal), True
+        ids = values.check("prompt", row["prompt"], list[values.Natural])
+        if max(ids, default=0) >= engine.vocab_size:
+            raise UserError(
+                f"The prompt's token {max(ids)} is outside the vocabulary of {engine.vocab_size}."
             )
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise UserError("The prompt is not valid Unicode.") from None
-        if literal is not None:
-            return tokenizer.encode_chat(text, literal)[0], True
-        ids = tokenizer.encode(text)
-        return ids and [*tokenizer.missing_prefix(ids), *ids], True
+        return ids, False
 
 
 def _stop_at_the_end_of_a_turn(sampling: Sampling, marker: int | str | None) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..core.arithmetic import cdiv
 from ..kernels import target
+from ..kernels.truncation import keep_top_k, keep_top_p
 from .settings import MAX_TOP_LOGPROBS, Sampling
 
 _ALLOWED, _BANNED, _ENDING = 0, 1, 2
@@ -34,6 +35,7 @@ class Counts(NamedTuple):
     prompt_length: Any
     least_length: Any
     top_logprobs: Any
+    logprobs_as_sampled: Any
 
 
 class Slot(NamedTuple):
@@ -60,7 +62,8 @@ class Sampled(NamedTuple):
 
     tokens: Any
     logprobs: Any
-    """Under the model itself, before any penalty, temperature or cut-off."""
+    """Under the model itself, before any penalty, temperature or cut-off, unless the request has
+    `logprobs_as_sampled`."""
     top_tokens: Any
     top_logprobs: Any
 
@@ -82,7 +85,13 @@ def make_slot(
     penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
     least_length = min(prompt_length + sampling.min_new_tokens, context)
     rates = Rates(sampling.temperature, sampling.top_p or 1, sampling.min_p, *penalties)
-    counts = Counts(sampling.top_k or 0, prompt_length, least_length, sampling.top_logprobs)
+    counts = Counts(
+        sampling.top_k or 0,
+        prompt_length,
+        least_length,
+        sampling.top_logprobs,
+        sampling.logprobs_as_sampled,
+    )
     packed = np.array(rates, np.float32), np.array(counts, np.int32)
     return Slot(np.array(key, np.uint32), *packed, rules, history)
 
@@ -162,9 +171,11 @@ def _sample_row(needs: _Needs, logits: jax.Array, slot: Slot, position: jax.Arra
     barred = (slot.token_rules == _BANNED) | ((slot.token_rules == _ENDING) & too_short)
     allowed = jnp.where(barred, -jnp.inf, logits)
     scores = _when(needs.penalties, _penalize, lambda x, *_: x, allowed, slot, position)
-    likeliest = _choose(scores, jnp.max, 0, 0)
-    token = _when(needs.randomness, lambda: _draw(needs, scores, slot, position), lambda: likeliest)
-    token = jnp.where(slot.rates.temperature > 0, token, likeliest)
+    likeliest = _choose(scores, jnp.max, 0, 0)[0], jnp.float32(0)
+    drawn = _when(needs.randomness, lambda: _draw(needs, scores, slot, position), lambda: likeliest)
+    token, as_sampled = jax.tree.map(
+        functools.partial(jnp.where, slot.rates.temperature > 0), drawn, likeliest
+    )
 
     count = _top_count(logits)
     top_logits, top_tokens = _when(
@@ -173,7 +184,8 @@ def _sample_row(needs: _Needs, logits: jax.Array, slot: Slot, position: jax.Arra
         lambda: (jnp.zeros(count), jnp.zeros(count, jnp.int32)),
     )
     norm = jax.nn.logsumexp(logits)
-    return Sampled(token, logits[token] - norm, top_tokens, top_logits - norm)
+    logprob = jnp.where(slot.counts.logprobs_as_sampled, as_sampled, logits[token] - norm)
+    return Sampled(token, jnp.where(jnp.isnan(norm), norm, logprob), top_tokens, top_logits - norm)
 
 
 def score(logits: jax.Array, targets: jax.Array, with_top: Any) -> Sampled:
@@ -214,19 +226,19 @@ def _penalize(scores: jax.Array, slot: Slot, position: jax.Array) -> jax.Array:
     return scores - frequency * generated - presence * (generated > 0)
 
 
-def _draw(needs: _Needs, scores: jax.Array, slot: Slot, position: jax.Array) -> jax.Array:
-    """Temperature, then top-k, top-p and min-p. The noise depends only on the request's key and on
-    how many tokens it has generated."""
+def _draw(needs: _Needs, scores: jax.Array, slot: Slot, position: jax.Array) -> tuple[Any, Any]:
+    """A token and its log-probability, after temperature, then top-k, top-p and min-p. The noise
+    depends only on the request's key and on how many tokens it has generated."""
     rates = slot.rates
     temperature, top_p, min_p = rates.temperature, rates.top_p, rates.min_p
     top_k = slot.counts.top_k
     probs = jnp.exp((scores - scores.max()) / jnp.maximum(temperature, 1e-20))
 
     def cut_to_k(probs: jax.Array) -> jax.Array:
-        return jnp.where(top_k > 0, _keep_top(probs, jnp.ones_like(probs), top_k), probs)
+        return jnp.where(top_k > 0, keep_top_k(probs, top_k), probs)
 
     def cut_to_p(probs: jax.Array) -> jax.Array:
-        return jnp.where(top_p < 1, _keep_top(probs, probs, top_p * probs.sum()), probs)
+        return jnp.where(top_p < 1, keep_top_p(probs, top_p), probs)
 
     probs = _when(needs.top_k, cut_to_k, lambda probs: probs, probs)
     probs = _when(needs.top_p, cut_to_p, lambda probs: probs, probs)
@@ -236,29 +248,19 @@ def _draw(needs: _Needs, scores: jax.Array, slot: Slot, position: jax.Array) -> 
         jax.random.fold_in(key, position + 1 - slot.counts.prompt_length),
         (_BLOCK + cdiv(len(scores), _BLOCK),),
     )
-    return _choose(kept, jax.nn.logsumexp, noise[_BLOCK:], noise[:_BLOCK])
+    token, blocks = _choose(kept, jax.nn.logsumexp, noise[_BLOCK:], noise[:_BLOCK])
+    return token, kept[token] - jax.nn.logsumexp(blocks)
 
 
-def _choose(scores: jax.Array, summarize: Any, block_noise: Any, token_noise: Any) -> jax.Array:
+def _choose(
+    scores: jax.Array, summarize: Any, block_noise: Any, token_noise: Any
+) -> tuple[Any, Any]:
     """Picks a block of tokens, then a token in it. With Gumbel noise and `logsumexp` that is an
-    exact sample, from a few hundred random numbers instead of one for each token."""
+    exact sample, from a few hundred random numbers instead of one for each token. Also returns each
+    block's summary."""
     blocks = jnp.pad(scores, (0, -len(scores) % _BLOCK), constant_values=-jnp.inf).reshape(
         -1, _BLOCK
     )
-    block = jnp.argmax(summarize(blocks, axis=1) + block_noise)
-    return block * _BLOCK + jnp.argmax(blocks[block] + token_noise)
-
-
-def _keep_top(probs: jax.Array, amounts: jax.Array, needed: jax.Array) -> jax.Array:
-    """Keeps the fewest largest `probs`, with their ties, whose `amounts` add up to `needed`.
-
-    Floats from 0 to 1 order as their bits do, so the threshold is found bit by bit, with no sort.
-    """
-    bits = jax.lax.bitcast_convert_type(probs, jnp.int32)
-
-    def try_bit(index: jax.Array, threshold: jax.Array) -> jax.Array:
-        higher = threshold | (1 << (29 - index))
-        amount = jnp.where(bits >= higher, amounts, 0).sum()
-        return jnp.where((amount >= needed) & (amount > 0), higher, threshold)
-
-    return jnp.where(bits >= jax.lax.fori_loop(0, 30, try_bit, 0), probs, 0)
+    summaries = summarize(blocks, axis=1)
+    block = jnp.argmax(summaries + block_noise)
+    return block * _BLOCK + jnp.argmax(blocks[block] + token_noise), summaries

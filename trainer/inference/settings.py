@@ -44,6 +44,8 @@ class Sampling(Knobs):
     """A schema that the output must follow."""
     logprobs: bool = False
     """Adds each generated token's log-probability to the output."""
+    logprobs_as_sampled: bool = False
+    """Takes `logprobs` after the temperature, penalties and cut-offs, not from the model itself."""
     prompt_logprobs: bool = False
     """Adds each prompt token's log-probability to the output."""
     top_logprobs: Annotated[int, Range(0, MAX_TOP_LOGPROBS)] = 0
@@ -84,11 +86,11 @@ class Sampling(Knobs):
         ):
             raise UserError(f"banned_tokens leaves none of the {vocab_size} tokens to choose.")
         if self.num_beams > 1:
-            self._require_defaults("Beam search", _NOT_WITH_BEAMS)
+            self.require_defaults("Beam search", _NOT_WITH_BEAMS)
         if self.json_schema is not None:
-            self._require_defaults("A JSON schema", ("stop", "min_new_tokens", "banned_tokens"))
+            self.require_defaults("A JSON schema", ("stop", "min_new_tokens", "banned_tokens"))
 
-    def _require_defaults(self, feature: str, names: tuple[str, ...]) -> None:
+    def require_defaults(self, feature: str, names: tuple[str, ...]) -> None:
         for name in names:
             value, default = getattr(self, name), getattr(Sampling, name)
             if value != default and (value or default):
@@ -105,6 +107,7 @@ _NOT_WITH_BEAMS = (
     "num_samples",
     "prompt_logprobs",
     "top_logprobs",
+    "logprobs_as_sampled",
 )
 
 

@@ -29,6 +29,9 @@ class Workload(NamedTuple):
     backend: Backend
     weights: Tree
     state: TrainState | Tree
+    companions: Tree = None
+    is_sparse: bool = False
+    """Whether most batches leave some rows empty, of which only whole microbatches are skipped."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +82,7 @@ def _fitting(work: Workload, row: Batch, rows: int, counts: list[int]) -> StepPl
     ]
     held = bytes_on_a_device(getattr(work.state, "params", work.state))
     state = {"weights": held, "optimizer": bytes_on_a_device(work.state) - held}
+    state |= {"companions": bytes_on_a_device(work.companions)} if work.companions else {}
 
     def plan(remat: str, model: EstimatesMemory, count: int) -> StepPlan:
         each = cdiv(rows, count)
@@ -90,8 +94,9 @@ def _fitting(work: Workload, row: Batch, rows: int, counts: list[int]) -> StepPl
         wanted = cdiv(tokens * sizes["tensor"] * sizes["sequence"], row["inputs"].shape[1])
         return max(wanted, 4 * sizes["stage"]) if sizes["stage"] > 1 else wanted
 
-    counts = [n for n in counts if cdiv(rows, n) <= rows_with(_AMPLE_TOKENS)] or counts[-1:]
     enough = rows_with(_ENOUGH_TOKENS)
+    most = enough if work.is_sparse else rows_with(_AMPLE_TOKENS)
+    counts = [n for n in counts if cdiv(rows, n) <= most] or counts[-1:]
     choices = task.model.remat_choices().items()
     plans = [plan(remat, model, count) for remat, model in choices for count in counts]
     fitting = [each for each in plans if each.total <= _SHARE_TO_FILL * backend.memory]

@@ -5,13 +5,13 @@ from typing import Any
 
 from ..checkpoints.format import ASSETS, Manifest
 from ..checkpoints.reader import Checkpoint
+from ..config.build import build
 from ..config.experiment import Experiment
 from ..config.knobs import Role
 from ..core import console, files
 from ..core.errors import UserError
 from ..core.protocols import Assets
 from ..kernels import target
-from .session import build
 
 _TOKENIZER_KNOBS = ("tokenizer", "add_bos", "chat_template", "add_tokens")
 

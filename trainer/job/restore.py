@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..checkpoints import format
@@ -13,11 +14,12 @@ from ..core import console, files, trees
 from ..core.errors import UserError
 from ..kernels.quantized import is_quantized
 from ..models import lora
+from ..models.classifier import Classifier
 from ..tasks.task import TrainState
 from .finder import CheckpointFinder
 from .folder import Launch
 from .resolve import changed_knobs, resolve
-from .session import Session, require_same_weights, stored_name
+from .session import REFERENCE, Session, require_same_weights, stored_name
 from .summaries import forget_after
 
 
@@ -96,12 +98,7 @@ def initial_state(
     layout = session.state_layout
     session.backend.require_room(layout)
     if checkpoint is None:
-        pretrained = session.task.pretrained
-        given = (
-            pretrained.load(trees.flatten(session.float_layout), session.hold) if pretrained else {}
-        )
-        given |= _warm_weights(session, warm_source) if warm_source else {}
-        state = _fresh_state(session, layout, given)
+        state = _fresh_state(session, layout, first_weights(session, warm_source))
         kept = trees.flatten({"model_state": layout.model_state})
         if warm_source and (kept := {n: x for n, x in kept.items() if warm_source.holds(n, x)}):
             state = trees.fill(state, warm_source.restore(kept))
@@ -116,6 +113,7 @@ def initial_state(
     ]
     if checkpoint.manifest.knobs.get("seed") != session.experiment.seed:
         afresh.append("rng")
+    afresh += ["reference"] * _begins_a_reference(session, checkpoint)
     restored = checkpoint.restore(
         {n: x for n, x in wanted.items() if n.split(".")[0] not in afresh}
     )
@@ -126,6 +124,28 @@ def initial_state(
     weights = trees.flatten(state.params, is_quantized)
     kept = {name: array for name, array in restored.items() if not name.startswith("params.")}
     return trees.fill(_fresh_state(session, layout, weights), kept)
+
+
+def first_weights(session: Session, warm_source: Checkpoint | None) -> dict[str, Any]:
+    """Those that a new run does not draw."""
+    source = session.task.pretrained
+    given = source.load(trees.flatten(session.float_layout), session.hold) if source else {}
+    return given | (_warm_weights(session, warm_source) if warm_source else {})
+
+
+def _begins_a_reference(session: Session, checkpoint: Checkpoint) -> bool:
+    wanted = trees.flatten({"reference": session.state_layout.reference}).keys()
+    stored = {name for name in checkpoint.manifest.arrays if name.startswith("reference.")}
+    begun = checkpoint.assets().get(REFERENCE, {}).get("objective")
+    if not wanted or begun != type(session.task.objective).__name__:
+        return bool(wanted)
+    if wanted != stored:
+        raise UserError(
+            f"{checkpoint.path} has no reference for the weights that would now be trained, as "
+            "after a change of kl_weight from 0, or of freeze. Start a new job from it with "
+            "warm_start_dir."
+        )
+    return False
 
 
 def warm_start_source(experiment: Experiment, launch: Launch) -> Checkpoint | None:
@@ -162,8 +182,10 @@ def _warm_weights(session: Session, source: Checkpoint) -> dict[str, Any]:
         for n in wanted
         if n not in skipped
     }
+    _require_its_adapters(session, source, names.values())
     for name, stored in list(names.items()):
-        if lora.is_adapter(name) and stored not in source.manifest.arrays:
+        is_new_head = name == "head" and _has_other_labels(session, source)
+        if is_new_head or (lora.is_adapter(name) and stored not in source.manifest.arrays):
             del names[name]
         elif not source.holds(stored, wanted[name]):
             raise UserError(
@@ -177,6 +199,37 @@ def _warm_weights(session: Session, source: Checkpoint) -> dict[str, Any]:
     found = trees.fill(layout, {name: restored[stored].copy() for name, stored in names.items()})
     weights = trees.flatten(found, is_quantized)
     return {name: x for name, x in weights.items() if name in names or f"{name}.values" in names}
+
+
+def _has_other_labels(session: Session, source: Checkpoint) -> bool:
+    if not isinstance(session.task.model, Classifier):
+        return False
+    ours, theirs = session.experiment.assets.values.get("labels"), source.assets().get("labels")
+    return ours != theirs or "params.head" not in source.manifest.arrays
+
+
+def _require_its_adapters(session: Session, source: Checkpoint, taken: Iterable[str]) -> None:
+    """Without them, or at another scale, a warm start would lose all that the source learned."""
+    experiment, knobs = session.experiment, source.manifest.knobs
+    adapters = {
+        name.removeprefix("params.")
+        for name in source.manifest.arrays
+        if name.startswith("params.") and lora.is_adapter(name)
+    }
+    for skip in experiment.warm_start_skip:
+        adapters -= {name for name in adapters if re.search(skip, name)}
+    lost = adapters - {name.partition(".")[2] for name in taken}
+
+    def scale(of: Mapping[str, Any]) -> float:
+        return (of.get("lora_alpha") or 0) / (of.get("lora_rank") or 1) or 1
+
+    if lost or (adapters and scale(knobs) != scale(experiment.knob_values())):
+        names = ("lora_rank", "lora_alpha", "lora_targets", "prefix_length")
+        own = " ".join(f"{name}={knobs[name]}" for name in names if knobs.get(name))
+        raise UserError(
+            f"{source.path} has adapters, and this model would lose or rescale them. Give it "
+            f"{own}, or merge them first with --mode=export."
+        )
 
 
 def _fresh_state(session: Session, layout: TrainState, given: dict[str, Any]) -> TrainState:

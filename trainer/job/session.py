@@ -14,27 +14,36 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from ..backends.base import Backend
-from ..backends.feed import Fed, feed, take_apart
+from ..backends.feed import Fed, feed, rows_in_a_batch, take_apart
 from ..backends.mesh import make_mesh
 from ..backends.pmap import PmapBackend
 from ..backends.spmd import SpmdBackend
 from ..checkpoints.reader import Checkpoint
 from ..config import overrides
+from ..config.build import build
 from ..config.experiment import Experiment
 from ..core import axes, console, trees
 from ..core.arithmetic import cdiv
 from ..core.errors import UserError
-from ..core.protocols import Batch, ChecksMesh, Dataset, HasExampleBatch, Tree
+from ..core.protocols import Batch, ChecksMesh, Dataset, HasExampleBatch, PackingDataset, Tree
+from ..data.text.group_dataset import GroupDataset
 from ..inference.settings import EngineSettings, values_of
 from ..inference.weights import Packer
 from ..kernels import tuning
 from ..kernels.quantized import is_quantized
 from ..models import lora
+from ..models.answers import can_share_prompts
 from ..models.decoder import Decoder
 from ..tasks.learner import Learner
 from ..tasks.task import Task, TrainState
+from .checksum import require_unchanged
 from .frozen import quantize_into, quantized_shapes
 from .memory import StepPlan, Workload, choose_plan
+from .resolve import resolve
+
+REFERENCE = "reference"
+"""The asset that tells where a job's objective began."""
+_BESIDE_THE_OBJECTIVE = ("reward_model",)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +57,9 @@ class Weights:
     """The data of the run's random key."""
     model_state: Tree = dataclasses.field(default_factory=dict)
     """The model's collections beside `params`."""
+    reference: dict[str, Any] = dataclasses.field(default_factory=dict)
+    companions: dict[str, Tree] = dataclasses.field(default_factory=dict)
+    """Both as in `TrainState`, where they are needed."""
 
     @property
     def variables(self) -> Tree:
@@ -97,6 +109,52 @@ class Session:
                 )
         if isinstance(self.task.model, ChecksMesh):
             self.task.model.check_mesh(self.backend.sizes)
+        for data in (x for each in built.values() for x in each if isinstance(x, GroupDataset)):
+            objective = self.task.objective
+            data.shares_prompts &= can_share_prompts(self.task.model)
+            data.stores_reference = bool(
+                objective and objective.uses_reference and self.task.stores_reference
+            )
+        self._scores = bool({"train", "eval"} & set(roles))
+        self._companions = {
+            name: Session(resolve(own, None, training=False), runtime, (), self.backend)
+            for name, own in (experiment.companions() if self._scores else {}).items()
+        }
+        self.task.companions = {
+            name: own.task.model
+            for name, own in self._companions.items()
+            if name not in _BESIDE_THE_OBJECTIVE
+        }
+        self._companion_weights: dict[str, Tree] = {}
+
+    def companion(self, name: str) -> Session:
+        return self._companions[name]
+
+    def companion_weights(self, name: str) -> Tree:
+        """Read once. They must be those that the job's checkpoint was trained with."""
+        if name not in self._companion_weights:
+            params = self._companions[name].weights(None).params
+            if "train" in self.datasets:
+                what = f"{name}, with which this job began,"
+                require_unchanged(self.experiment.assets.values, f"{name}_checksum", params, what)
+            self._companion_weights[name] = params
+        return self._companion_weights[name]
+
+    def companion_fingerprints(self) -> list[str]:
+        return [own.identify(None)[1] for own in self._companions.values()]
+
+    def objective_companions(self) -> dict[str, Tree]:
+        return {name: self.companion_weights(name) for name in self.task.companions}
+
+    @property
+    def companion_layouts(self) -> dict[str, Tree]:
+        return {name: self._companions[name].layout for name in self.task.companions}
+
+    @property
+    def continues_its_objective(self) -> bool:
+        """Whether the checkpoint that it was resolved with was trained by the same objective."""
+        record = self.experiment.assets.values.get(REFERENCE, {})
+        return record.get("objective") == type(self.task.objective).__name__
 
     @functools.cached_property
     def float_layout(self) -> Tree:
@@ -147,8 +205,9 @@ class Session:
     def plan(self, dataset: Dataset, row: Callable[[], Batch]) -> StepPlan:
         """How steps on `dataset` fit the devices. For training, the task takes the remat chosen."""
         state = self.state_layout if dataset.is_training and self.task.learner else None
-        rows = cdiv(dataset.batch_size, self.backend.row_shards)
-        work = Workload(self.task, self.backend, self.float_layout, state or self.layout)
+        rows = cdiv(rows_in_a_batch(dataset), self.backend.row_shards)
+        held = state or self.layout, self.companion_layouts, isinstance(dataset, PackingDataset)
+        work = Workload(self.task, self.backend, self.float_layout, *held)
         plan = choose_plan(work, row, rows, self.experiment.microbatches)
         if state:
             self.task.model = plan.model
@@ -158,11 +217,14 @@ class Session:
         self, dataset: Dataset, start: int = 0, stop: int | None = None
     ) -> tuple[Generator[Fed], int]:
         """The dataset's batches on the devices, and the number of microbatches in each."""
+        count = self.microbatches(dataset)
+        return feed(dataset, self.backend, count, start, self.runtime.prefetch_batches, stop), count
+
+    def microbatches(self, dataset: Dataset) -> int:
         plan = self.plan(dataset, lambda: first_row(dataset))
         if dataset.is_training and plan.memory:
             console.say(plan.describe(self.backend.memory))
-        count = plan.microbatches
-        return feed(dataset, self.backend, count, start, self.runtime.prefetch_batches, stop), count
+        return plan.microbatches
 
     def weights(
         self, checkpoint: Checkpoint | None, dtype: str | None = None, for_engine: bool = False
@@ -173,7 +235,10 @@ class Session:
         wanted, key = trees.flatten(self.layout), np.array([0, self.experiment.seed], np.uint32)
         self.backend.require_room(trees.with_float_dtype(wanted, dtype))
         if checkpoint is None:
-            return Weights(*self.identify(None), self._pretrained(dtype, packer), key)
+            params = self._pretrained(dtype, packer)
+            return Weights(
+                *self.identify(None), params, key, companions=self.objective_companions()
+            )
         require_same_weights(checkpoint, wanted)
         names = {name: stored_name(checkpoint, name, self.experiment.use_ema) for name in wanted}
         rest = {"rng": key, "model_state": jax.eval_shape(self._init_model_state, np.uint32(0))}
@@ -189,9 +254,9 @@ class Session:
                 packer.add(name, params.pop(name))
             params = packer.result()
         rest = trees.fill(rest, restored)
-        return Weights(
-            *self.identify(checkpoint), params, np.asarray(rest["rng"]), rest["model_state"]
-        )
+        own = params, np.asarray(rest["rng"]), rest["model_state"]
+        frozen = self._reference_in(checkpoint), self.objective_companions()
+        return Weights(*self.identify(checkpoint), *own, *frozen)
 
     def identify(self, checkpoint: Checkpoint | None) -> tuple[int, str]:
         """The step and id that `weights` would have, without reading them."""
@@ -225,6 +290,14 @@ class Session:
             "\n\n".join([f"# {self.experiment.qualified_name()}\n" + "\n".join(knobs), *configs])
             + "\n"
         )
+
+    def _reference_in(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        if not (self._scores and self.task.keeps_reference):
+            return {}
+        stored = (name.partition(".") for name in checkpoint.manifest.arrays)
+        names, layout = [x[2] for x in stored if x[0] == "reference"], trees.flatten(self.layout)
+        found = checkpoint.restore({f"reference.{n}": layout[n] for n in names}) if names else {}
+        return {name: found[f"reference.{name}"] for name in names}
 
     def _pretrained(self, dtype: str | None, packer: Packer | None) -> Tree:
         source, floats = self.task.pretrained, trees.flatten(self.float_layout)
@@ -293,6 +366,8 @@ def split_datasets(experiment: Experiment) -> tuple[list[fdl.Config], list[fdl.C
 
 
 def first_row(dataset: Dataset) -> Batch:
+    if isinstance(dataset, PackingDataset) and (row := dataset.blank_row()):
+        return row
     batch = next(dataset.batches(0, range(1)), None)
     if batch is None:
         raise UserError(f"The dataset {dataset.name} is empty.")
@@ -333,11 +408,3 @@ def _with_overrides(learner: Learner, experiment: Experiment) -> Learner:
         optimizer = experiment.gradient_transformation(learner.rate_at)
         learner = dataclasses.replace(learner, optimizer=optimizer)
     return learner
-
-
-def build(configs: Any) -> Any:
-    try:
-        return fdl.build(configs)
-    except UserError as error:
-        # Fiddle raises a stand-in that appends the config's path, which helps no user.
-        raise UserError(str(error).partition("\n\nFiddle context")[0]) from None

@@ -48,26 +48,42 @@ def token_scores(
 ) -> TokenScores:
     """`hidden` is [batch, time, width]. The backward pass computes each chunk's logits again."""
 
-    def score(x: jax.Array, token: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
-        logits = logits_of(x).astype(jnp.float32)
-        norm = jax.nn.logsumexp(logits, axis=-1)
-        chosen = jnp.take_along_axis(logits, token[..., None], axis=-1)[..., 0]
-        found = norm - chosen, chosen == logits.max(-1), norm
-        return tuple(jnp.where(weight != 0, each, jnp.zeros_like(each)) for each in found)
+    def score(targets: jax.Array, x: jax.Array) -> tuple[jax.Array, ...]:
+        return target_scores(logits_of(x).astype(jnp.float32), targets)
 
-    def skip(x: jax.Array, token: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
-        return jnp.zeros(token.shape), jnp.zeros(token.shape, bool), jnp.zeros(token.shape)
+    found = for_scored_tokens(score, vocab_size, weights, targets, hidden)
+    return TokenScores((found[0] * weights).sum(), *found)
+
+
+def target_scores(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, ...]:
+    """The last three fields of `TokenScores`."""
+    norm = jax.nn.logsumexp(logits, axis=-1)
+    chosen = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
+    return norm - chosen, chosen == logits.max(-1), norm
+
+
+def for_scored_tokens(
+    score: Callable[..., tuple[jax.Array, ...]], vocab_size: int, weights: Any, *arrays: jax.Array
+) -> list[jax.Array]:
+    """Gives `score` a chunk of tokens of each array, [batch, time, ...], at a time. Its results
+    are [batch, time], and become zero where there is no weight."""
+
+    def masked(weight: jax.Array, *part: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(jnp.where(weight != 0, x, jnp.zeros_like(x)) for x in score(*part))
+
+    def skip(*part: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(jnp.zeros(x.shape, x.dtype) for x in jax.eval_shape(masked, *part))
 
     @jax.checkpoint
     def score_chunk(part: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        return tuning.skipping((part[2] != 0).any(), score, skip, *part)
+        return tuning.skipping((part[0] != 0).any(), masked, skip, *part)
 
-    def run(chunk: int, *arrays: jax.Array) -> TokenScores:
+    def run(chunk: int, *arrays: jax.Array) -> tuple[Any, list[jax.Array]]:
         parts = tuple(x.reshape(len(x), -1, chunk, *x.shape[2:]).swapaxes(0, 1) for x in arrays)
-        found = [x.swapaxes(0, 1).reshape(len(hidden), -1) for x in jax.lax.map(score_chunk, parts)]
-        return TokenScores((found[0] * arrays[2]).sum(), *found)
+        found = jax.lax.map(score_chunk, parts)
+        return None, [x.swapaxes(0, 1).reshape(len(weights), -1) for x in found]
 
-    return _in_chunks(run, vocab_size, hidden, targets, jnp.asarray(weights))
+    return _in_chunks(run, vocab_size, jnp.asarray(weights), *arrays)[1]
 
 
 def fused_token_scores(
@@ -75,14 +91,15 @@ def fused_token_scores(
 ) -> TokenScores:
     """`table` is [vocabulary, width]. A gradient through `total` costs no second pass."""
 
-    def on_own_tokens(hidden: jax.Array, table: jax.Array, *arrays: jax.Array) -> TokenScores:
+    def on_own_tokens(hidden: Any, table: Any, targets: Any, weights: Any) -> TokenScores:
         table = axes.constrain(table, "vocab", None)
 
-        def run(chunk: int, hidden: jax.Array, *arrays: jax.Array) -> TokenScores:
-            return _scores(dtype, chunk, hidden, table, *arrays)
+        def run(chunk: int, weights: Any, targets: Any, hidden: Any) -> tuple[Any, list[Any]]:
+            total, *per_token = _scores(dtype, chunk, hidden, table, targets, weights)
+            return total, per_token
 
-        scores = _in_chunks(run, len(table), hidden, *arrays)
-        return scores._replace(total=scores.total.reshape(1, 1))
+        total, per_token = _in_chunks(run, len(table), weights, targets, hidden)
+        return TokenScores(total.reshape(1, 1), *per_token)
 
     tokens = axes.spec_of(targets.shape, "batch", "scored_length")
     inputs = tokens, PartitionSpec(), tokens, tokens
@@ -93,30 +110,27 @@ def fused_token_scores(
 
 
 def _in_chunks(
-    run: Callable[..., TokenScores],
-    vocab_size: int,
-    hidden: jax.Array,
-    targets: jax.Array,
-    weights: jax.Array,
-) -> TokenScores:
-    """Calls `run` with a chunk's length, and with the weighted tokens at the front of each row."""
-    batch, length = targets.shape
+    run: Callable[..., tuple[Any, list[Any]]], vocab_size: int, weights: jax.Array, *arrays: Any
+) -> tuple[Any, list[Any]]:
+    """Calls `run` with a chunk's length, and with the weighted tokens at the front of each row.
+    It returns a total, and arrays with a value for each token."""
+    batch, length = weights.shape
     chunks = cdiv(length, _chunk_length(batch, vocab_size))
     chunk = cdiv(length, chunks)
     if chunks == 1:
-        return run(chunk, hidden, targets, weights)
+        return run(chunk, weights, *arrays)
     padded = [
         jnp.pad(x, [(0, 0), (0, chunks * chunk - length)] + [(0, 0)] * (x.ndim - 2))
-        for x in (hidden, targets, weights)
+        for x in (weights, *arrays)
     ]
     if target.current().branches_on_the_host:  # No chunk will be skipped.
-        total, *per_token = run(chunk, *padded)
-        return TokenScores(total, *jax.tree.map(lambda x: x[:, :length], per_token))
-    order = jnp.argsort(padded[2] == 0, axis=1, stable=True)
+        total, per_token = run(chunk, *padded)
+        return total, jax.tree.map(lambda x: x[:, :length], per_token)
+    order = jnp.argsort(padded[0] == 0, axis=1, stable=True)
     take = jax.vmap(lambda row, indices: row.at[indices].get(unique_indices=True))
-    total, *per_token = run(chunk, *(take(x, order) for x in padded))
+    total, per_token = run(chunk, *(take(x, order) for x in padded))
     back = jnp.argsort(order, axis=1)[:, :length]
-    return TokenScores(total, *jax.tree.map(lambda x: take(x, back), per_token))
+    return total, jax.tree.map(lambda x: take(x, back), per_token)
 
 
 def _chunk_length(batch: int, vocab_size: int) -> int:

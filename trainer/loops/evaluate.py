@@ -10,9 +10,12 @@ import numpy as np
 from ..core import files
 from ..core.errors import UserError
 from ..core.protocols import Batch, Dataset, Record, means
+from ..data.text.rollout_prompts import RolloutPrompts
+from ..job import reference
 from ..job.folder import Launch
 from ..job.passes import Pass
 from ..job.session import Session, Weights
+from .rollouts import RewardEvaluation
 
 _SHOWN_EXAMPLES = 16
 
@@ -23,15 +26,23 @@ class Evaluation(Pass):
     kind, output_name = "eval", "eval_out"
 
     def __init__(self, session: Session, launch: Launch, dataset: Dataset) -> None:
-        super().__init__(session, launch, dataset, dataset.prepare(session.runtime))
+        reference.require_beginning(session)
+        content = dataset.prepare(session.runtime)
+        reference.store_scores(session, [dataset])
+        companions = session.companion_fingerprints()
+        super().__init__(
+            session, launch, dataset, [content, *companions] if companions else content
+        )
         self._data = dataset
 
     def compute(self, weights: Weights, check_stop: Callable[[], None]) -> Record:
         totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
 
+        variables = weights.variables | {"frozen": (weights.reference, weights.companions)}
+
         def outputs() -> Iterator[Batch]:
             for metrics, per_row, _ in self.forward(
-                self._data, self.session.task.evaluate, weights.variables, check_stop
+                self._data, self.session.task.evaluate, variables, check_stop
             ):
                 for name, pair in metrics.items():
                     totals[name] += pair
@@ -68,4 +79,9 @@ def evaluation_sets(session: Session) -> list[Dataset]:
 
 
 def evaluations(session: Session, launch: Launch) -> list[Pass]:
-    return [Evaluation(session, launch, dataset) for dataset in evaluation_sets(session)]
+    return [
+        RewardEvaluation(session, launch, data)
+        if isinstance(data, RolloutPrompts)
+        else Evaluation(session, launch, data)
+        for data in evaluation_sets(session)
+    ]

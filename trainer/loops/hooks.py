@@ -4,12 +4,16 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from ..core import console
+from ..core import console, files
 from ..core.hook import Hook
 from ..core.protocols import Record
+from ..distributed import processes
 from ..job.passes import Pass
 from ..job.summaries import Summaries
+from .rollouts import for_people
 from .run import Run
+
+_HEADLINES = ("reward", "preference_accuracy", "accuracy")
 
 
 class _BuiltIn(Hook):
@@ -75,6 +79,22 @@ class WriteSummaries(_BuiltIn):
                 self._config_text = ""
 
 
+class WriteRollouts(_BuiltIn):
+    """Writes a step's answers and their rewards, for people to read."""
+
+    def after_step(self, step: int, metrics: Mapping[str, Any], state: Any) -> None:
+        run = self._run
+        if (
+            run.rollouts
+            and processes.is_leader()
+            and run.is_due(run.experiment.summary_interval_steps)
+        ):
+            with files.atomic_writer(
+                run.job.folder / "rollouts" / f"rollouts_{step}.jsonl"
+            ) as file:
+                file.writelines(files.json_line(for_people(x)) for x in run.rollouts.answers)
+
+
 class SaveCheckpoints(_BuiltIn):
     """Saves at intervals, at the end, and when asked to."""
 
@@ -104,6 +124,7 @@ class RunPasses(_BuiltIn):
 
 def status(row: Record) -> str:
     parts = [f"loss {row['loss']:.4f}", f"{row['tokens_per_second']:,.0f} tokens/s"]
+    parts += [f"{name} {row[name]:.3f}" for name in _HEADLINES if name in row]
     parts += [f"epoch {row['epoch']:.2f}"] if "epoch" in row else []
     parts += [f"MFU {row['mfu']:.1%}"] if "mfu" in row else []
     parts += [f"{row['skipped_steps']} non-finite steps skipped"] if row["skipped_steps"] else []

@@ -65,7 +65,7 @@ class Meter:
         self.restart()
 
     def add(self, place: Record, results: Any) -> StepMetrics:
-        """`place` has the `step`, and any `epoch`."""
+        """`place` has the `step`, and all else that the host knows of it."""
         self._queued.append((place, results))
         self._read_until(0 if self._is_slow else _STEPS_AHEAD)
         return StepMetrics(self.drain)

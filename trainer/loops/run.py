@@ -19,8 +19,9 @@ from ..core.errors import UserError, unknown
 from ..core.hook import Hook
 from ..core.protocols import CountsFlops, Record
 from ..data.io.sources import PYDOC
+from ..data.text.rollout_prompts import RolloutPrompts
 from ..distributed import processes
-from ..job import length, resolve, restore
+from ..job import length, reference, resolve, restore
 from ..job.folder import Launch
 from ..job.passes import Pass
 from ..job.session import Session, Weights, first_row
@@ -28,6 +29,7 @@ from .best import Best
 from .decode import decodings
 from .evaluate import evaluations
 from .meter import Meter
+from .rollouts import Rollouts
 from .trackers import tracker_hooks
 
 
@@ -87,6 +89,13 @@ class Run:
         for change in resolve.changes(self.experiment, checkpoint) if checkpoint else ():
             console.say(f"Changed: {change}.")
 
+        reference.note_beginning(session, checkpoint, warm_source)
+        steps_left = max(self.experiment.num_train_steps - self.step, 0)
+        end = self.stop or self.position + steps_left * self.data.batch_size
+        reference.store_scores(session, [self.data], self.position, end)
+        is_generated = isinstance(self.data, RolloutPrompts)
+        self.rollouts = Rollouts(session, self.data) if is_generated else None
+
         is_held_out = getattr(experiment, "eval_fraction", None)
         evaluates = launch.eval_on_test or self.best.is_wanted or is_held_out
         self.evaluations = evaluations(session, launch) if evaluates else []
@@ -98,6 +107,7 @@ class Run:
         assert session.task.learner
         session.task.learner.check({name: named[name] for name in session.task.trainable(named)})
         self.state = restore.initial_state(session, checkpoint, warm_source)
+        self.state = self.state.replace(companions=session.objective_companions())
         self._saved_step = self.step if self.start.is_own else None
         self._launch_id = processes.on_leader(lambda: uuid.uuid4().hex)
         self._results: Record = {}
@@ -117,7 +127,7 @@ class Run:
     @functools.cached_property
     def meter(self) -> Meter:
         model, flops = self.session.task.model, None
-        if isinstance(model, CountsFlops):
+        if isinstance(model, CountsFlops) and not self.session.task.objective:
             flops = model.training_flops(first_row(self.data)) * self.data.batch_size
         most_skipped = min(self.experiment.max_skipped_steps, self.experiment.num_train_steps or 1)
         checkpoint = self.start.checkpoint
@@ -127,7 +137,8 @@ class Run:
     @property
     def place(self) -> Record:
         rows = self.data.rows_per_epoch()
-        return {"step": self.step} | ({"epoch": self.position / rows} if rows else {})
+        epoch = {"epoch": self.position / rows} if rows else {}
+        return {"step": self.step} | epoch | (self.rollouts.metrics if self.rollouts else {})
 
     @functools.cached_property
     def config_text(self) -> str:
@@ -182,10 +193,9 @@ class Run:
 
     def _weights(self) -> Weights:
         averages = self.state.ema if self.experiment.use_ema else {}
-        params = trees.fill(self.state.params, averages)
-        return Weights(
-            self.step, self._weights_id(), params, self.state.rng, self.state.model_state
-        )
+        state, params = self.state, trees.fill(self.state.params, averages)
+        rest = state.rng, state.model_state, state.reference, state.companions
+        return Weights(self.step, self._weights_id(), params, *rest)
 
     def _is_of_this_model(self, checkpoint: Checkpoint) -> bool:
         return not resolve.changed_knobs(self.experiment, checkpoint, Role.WEIGHTS)
@@ -221,7 +231,8 @@ class Run:
             best=self.best.record,
             tokens_seen=self.meter.tokens_seen,
         )
-        self.checkpointer.save(trees.flatten(self.state), manifest, self.experiment.assets.values)
+        arrays = trees.flatten(self.state.replace(companions={}))
+        self.checkpointer.save(arrays, manifest, self.experiment.assets.values)
         self._saved_step = self.step
 
     def _weights_id(self) -> str:

@@ -21,6 +21,7 @@ from ..tasks.task import TrainState
 from . import hooks
 from .meter import StepMetrics
 from .profiler import Profiler
+from .rewards import RolloutFailed
 from .run import Run
 
 
@@ -28,9 +29,9 @@ def train_and_evaluate(experiment: Experiment, launch: Launch) -> Record:
     """Returns the last step's row of training metrics, with each dataset's under its name."""
     count = len(split_datasets(experiment)[0])
     if count != 1:
-        raise UserError(
-            f"Training needs exactly one training set; {experiment.qualified_name()} has {count}."
-        )
+        hint = " Is train_files set?" * (not count and not getattr(experiment, "train_files", True))
+        name = experiment.qualified_name()
+        raise UserError(f"Training needs exactly one training set; {name} has {count}.{hint}")
     job = launch.job
     with contextlib.ExitStack() as stack:
         # A new folder is claimed only after the checks, so that a mistake leaves nothing behind.
@@ -66,12 +67,16 @@ class Trainer(Run):
             stack.callback(hook.close)
         self.catch_up()
 
-        for metrics in self._steps(stack):
-            try:
+        try:
+            for metrics in self._steps(stack):
                 self._after_step(metrics)
-            except Stopped:
-                self.is_stopping = True
-                return self._stop()
+        except Stopped:
+            self.is_stopping = True
+            return self._stop()
+        except RolloutFailed as failure:
+            self.save()
+            self.checkpointer.wait()
+            raise RolloutFailed(f"{failure}\nStep {self.step} is saved.") from failure
         if not self.is_finished:
             return self._stop()
 
@@ -89,7 +94,11 @@ class Trainer(Run):
         if self.is_finished:
             return
         session = self.session
-        batches, microbatches = session.feed(self.data, self.position, self.stop)
+        if self.rollouts:
+            place = self.step, self.position, self.stop
+            batches, microbatches = self.rollouts.feed(lambda: self.state.params, *place)
+        else:
+            batches, microbatches = session.feed(self.data, self.position, self.stop)
         stack.enter_context(contextlib.closing(batches))
         step = functools.partial(train_step, session.task, session.backend, microbatches)
         update = session.backend.compile_update(step, self.state)
@@ -150,6 +159,7 @@ class Trainer(Run):
             hooks.ShowProgress(self),
             *([hooks.KeepBest(self)] if keeps_best else []),
             hooks.WriteSummaries(self),
+            *([hooks.WriteRollouts(self)] if self.rollouts else []),
             *self.trackers,
             hooks.SaveCheckpoints(self),
             *(hooks.RunPasses(self, each, every) for each, every in passes if each),

@@ -1,9 +1,28 @@
-"""From values for each token to values for each answer, in rows that hold several examples."""
+"""Rows that hold several prompts, each with its answers."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from ..core.protocols import Batch
+from ..layers import Attention
+from .decoder import Decoder
+
+_PACKAGE = __name__.partition(".")[0]
+
+
+def can_share_prompts(model: nn.Module) -> bool:
+    """An author's layer may mix neighbouring tokens, and would then take the end of one answer for
+    what comes before the next."""
+    if not isinstance(model, Decoder) or any(
+        map(model.overrides, ("__call__", "compute_predictions"))
+    ):
+        return False
+    ropes = [layer.rope for layer in model.config.layers_of(Attention)]
+    are_ours = (
+        type(x).__module__.startswith(f"{_PACKAGE}.") for x in model.config.layers_of(nn.Module)
+    )
+    return all(are_ours) and not any(getattr(rope, "depends_on_length", False) for rope in ropes)
 
 
 def sum_by_answer(values: jax.Array, batch: Batch) -> jax.Array:

@@ -34,8 +34,8 @@ class Classifier(Decoder):
         return linear(sum_by_answer(jnp.float32(hidden), batch), self.head, "float32")
 
     def predict(self, batch: Batch) -> Batch:
-        """For rows of one example each."""
-        return {"logits": self.scores(batch)[:, 0]}
+        """For rows of one sequence each."""
+        return {"logits": self.scores(batch)[:, 0, 0]}
 
     def compute_loss(self, predictions: Batch, batch: Batch) -> tuple[Metrics, Batch]:
         """An objective gives the loss. This only serves to create the weights."""

@@ -15,11 +15,30 @@ from ..kernels import tuning
 from .task import Task, TrainState
 
 Forward = Callable[[Tree, Batch], tuple[Metrics, Batch]]
+Results = tuple[Metrics, dict[str, jax.Array]]
 
 
 def train_step(
     task: Task, backend: Backend, microbatches: int, state: TrainState, batch: Batch
-) -> tuple[TrainState, tuple[Metrics, dict[str, jax.Array]]]:
+) -> tuple[TrainState, Results]:
+    """One update, or as many on the same batch as the objective asks for."""
+    count = task.objective.updates_per_batch if task.objective else 1
+    if count == 1:
+        return _update(task, backend, microbatches, state, batch)
+
+    def again(state: TrainState, index: jax.Array) -> tuple[TrainState, Results]:
+        numbered = batch | {"update": jnp.full(len(batch["row_ids"]), index)}
+        updated, results = _update(task, backend, microbatches, state, numbered)
+        return updated.replace(step=state.step), results
+
+    state, each = jax.lax.scan(again, state, jnp.arange(count))
+    results = jax.tree.map(jnp.sum, each[0]), jax.tree.map(lambda x: x[-1], each[1])
+    return state.replace(step=state.step + 1), results
+
+
+def _update(
+    task: Task, backend: Backend, microbatches: int, state: TrainState, batch: Batch
+) -> tuple[TrainState, Results]:
     learner = task.learner
     assert learner
     gradients, metrics, model_state = gradient_step(task, backend, microbatches, state, batch)
@@ -90,7 +109,7 @@ def gradient_step(
         row_keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, part["row_ids"])
         params, bound = (
             trees.fill(state.params, trainable),
-            task.with_model_state(model_state, True),
+            task.with_model_state(model_state, True, (state.reference, state.companions)),
         )
         part = {**part, "row_keys": row_keys}
         metrics, _ = bound.forward(params, part, row_keys[0] if dropout else None)
@@ -103,7 +122,11 @@ def gradient_step(
         )
         return (gradients, metrics), None, updated
 
-    sums, _, model_state = _accumulate(run, batch, state.model_state, backend, microbatches)
+    # Examples that are packed as they come leave a varying number of microbatches empty.
+    stops_early = bool(task.objective) and "examples" in batch
+    sums, _, model_state = _accumulate(
+        run, batch, state.model_state, backend, microbatches, stops_early
+    )
     assert task.learner
     gradients = backend.sum(sums[0], tuning.transfer_dtype(task.learner.dtype))
     metrics = backend.sum(sums[1])
@@ -140,9 +163,11 @@ def _accumulate(
     state: Tree,
     backend: Backend,
     count: int,
+    stops_early: bool = False,
 ) -> tuple[Tree, Tree, Tree]:
     """Over `count` microbatches, sums the first result of `run`, joins the second by row, and
-    passes the third on as the next one's `state`."""
+    passes the third on as the next one's `state`. If it `stops_early`, before the microbatches at
+    the end that are all padding, there is no second result."""
     if count == 1:
         return run(batch, state)
     shards, run = backend.shards_in_step, jax.jit(run)
@@ -162,6 +187,14 @@ def _accumulate(
 
     parts = jax.tree.map(split, batch)
     zeros = _zeros_for(run)(jax.tree.map(lambda x: x[0], parts), state)[0]
+    if stops_early:
+        needed = jnp.where((parts["row_ids"] >= 0).any(1), jnp.arange(count) + 1, 0).max()
+
+        def add_next(index: jax.Array, carry: Tree) -> Tree:
+            return add(carry, jax.tree.map(lambda x: x[index], parts))[0]
+
+        sums, state = jax.lax.fori_loop(0, needed, add_next, (zeros, state))
+        return sums, None, state
     (sums, state), per_row = jax.lax.scan(add, (zeros, state), parts)
     return sums, jax.tree.map(join, per_row), state
 

@@ -17,6 +17,7 @@ from ..core.protocols import Batch, Metrics, Model, QuantizesFrozenWeights, Tree
 from ..data.text.tokenizers import Tokenizer
 from ..kernels import tuning
 from .learner import Learner
+from .objective import Objective
 
 
 class TrainState(struct.PyTreeNode):
@@ -32,6 +33,10 @@ class TrainState(struct.PyTreeNode):
     skipped_in_a_row: Any
     model_state: Tree = struct.field(default_factory=dict)
     """The model's collections beside `params`, such as `batch_stats`."""
+    reference: dict[str, Any] = struct.field(default_factory=dict)
+    """The trainable weights as the job began, by name, if the objective compares with those."""
+    companions: dict[str, Tree] = struct.field(default_factory=dict)
+    """The weights of the frozen models that the objective runs. No checkpoint holds these."""
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -48,9 +53,24 @@ class Task:
     frozen_dtype: str = "auto"
     """How matrices that are not trained are held: `int8`, `int4`, or as they are."""
 
+    objective: Objective | None = None
+    """Gives the loss, in place of the model."""
+    stores_reference: bool = False
+    """Whether the datasets hold the reference's values, so that the state needs no weights."""
+
+    companions: dict[str, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
+    """The frozen models that the objective runs, by name."""
+    frozen: tuple[dict[str, Any], dict[str, Tree]] = dataclasses.field(
+        default=({}, {}), init=False, repr=False
+    )
+    """The state's `reference` and `companions`."""
     has_model_state = False
     model_state: Tree = dataclasses.field(default=None, init=False, repr=False)
     _updates_state = False
+
+    @property
+    def keeps_reference(self) -> bool:
+        return bool(self.objective and self.objective.uses_reference and not self.stores_reference)
 
     def init_params(self, key: jax.Array, batch: Batch) -> Tree:
         """Fresh weights, each boxed with its logical axis names if it has any."""
@@ -95,6 +115,7 @@ class Task:
             params=params,
             opt_state=self.learner.init(trainable),
             ema=jax.tree.map(jnp.copy, trainable) if self.learner.ema_decay else {},
+            reference=jax.tree.map(jnp.copy, trainable) if self.keeps_reference else {},
             rng=jax.random.key_data(jax.random.key(seed)),
             skipped_steps=zero,
             skipped_in_a_row=zero,
@@ -106,22 +127,44 @@ class Task:
         """The metrics and per-row outputs of a batch. Only training passes a dropout `key`."""
         rngs, state = None if key is None else {"dropout": key}, self.model_state or {}
         mutable = list(state) if self._updates_state else []
+        if self.objective and self.keeps_reference:
+            first = jax.lax.stop_gradient({"params": trees.fill(params, self.frozen[0]), **state})
+            undropped = {name: x for name, x in batch.items() if name != "row_keys"}
+            values = self.model.apply(first, undropped, method=self.objective.reference_values)
+            batch = batch | {"reference": values}
+        method = self._objective_loss if self.objective else _forward
         results, updated = self.model.apply(
-            {"params": params, **state}, batch, rngs=rngs, method=_forward, mutable=mutable
+            {"params": params, **state}, batch, rngs=rngs, method=method, mutable=mutable
         )
         if updated:
             self.model_state = nn.unbox(updated)
         return results
 
-    def with_model_state(self, state: Tree, training: bool) -> Self:
+    def with_model_state(self, state: Tree, training: bool, frozen: Any = ({}, {})) -> Self:
         """A copy whose `forward` uses `state` and, in training, replaces its `model_state`."""
         bound = copy.copy(self)
-        bound.model_state, bound._updates_state = state, training
+        bound.model_state, bound._updates_state, bound.frozen = state, training, frozen
         return bound
 
     def evaluate(self, variables: Tree, batch: Batch) -> tuple[Metrics, Batch]:
-        state = {name: part for name, part in variables.items() if name != "params"}
-        return self.with_model_state(state, training=False).forward(variables["params"], batch)
+        """`variables` may have `frozen` beside the model's own collections."""
+        state = {name: x for name, x in variables.items() if name not in ("params", "frozen")}
+        bound = self.with_model_state(state, False, variables.get("frozen", ({}, {})))
+        return bound.forward(variables["params"], batch)
+
+    def _objective_loss(self, model: Any, batch: Batch) -> tuple[Metrics, Batch]:
+        assert self.objective
+        companions = {
+            name: self.companions[name].bind({"params": params})
+            for name, params in self.frozen[1].items()
+        }
+        with authors.in_authors_terms(batch):
+            result = self.objective.compute_loss(model, batch, **companions)
+        metrics, outputs = _checked(type(self.objective).__name__, result, batch)
+        occupied = batch.get("segment_ids", batch.get("weights"))
+        tokens = {} if occupied is None else {"tokens": (jnp.float32(occupied != 0).sum(), 1.0)}
+        examples = {"examples": batch["examples"]} if "examples" in batch else {}
+        return tokens | metrics, outputs | examples
 
     def _init(self, key: jax.Array, batch: Batch) -> tuple[Tree, Tree]:
         if not isinstance(self.model, nn.Module):
@@ -140,6 +183,10 @@ def _forward(model: Any, batch: Batch) -> tuple[Metrics, Batch]:
         authors.require_method(model, method, ", which every model needs")
     with authors.in_authors_terms(batch):
         result = model.compute_loss(model.compute_predictions(batch), batch)
+    return _checked(type(model).__name__, result, batch)
+
+
+def _checked(owner: str, result: Any, batch: Batch) -> tuple[Metrics, Batch]:
     metrics = result[0] if isinstance(result, tuple) and len(result) == 2 else None
     if (
         not isinstance(metrics, dict)
@@ -147,10 +194,10 @@ def _forward(model: Any, batch: Batch) -> tuple[Metrics, Batch]:
         or not all(map(_is_pair, metrics.values()))
     ):
         raise UserError(
-            f"{type(model).__name__}.compute_loss must return (metrics, per_row): metrics maps "
+            f"{owner}.compute_loss must return (metrics, per_row): metrics maps "
             "'loss' and any other names to scalar (sum, weight) pairs; per_row is a dict of arrays."
         )
-    authors.check_per_row(f"{type(model).__name__}.compute_loss", result[1], batch)
+    authors.check_per_row(f"{owner}.compute_loss", result[1], batch)
     return jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), metrics), result[1]
 
 

@@ -12,21 +12,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..backends.base import Backend, view_on
-from ..backends.feed import take_apart
+from ..backends.feed import rows_in_a_batch, take_apart
 from ..backends.pmap import PmapBackend
 from ..backends.sharding import pad_rows
 from ..config.experiment import Experiment
 from ..core import trees
 from ..core.arithmetic import round_up
-from ..core.protocols import Batch, Metrics, Tree
+from ..core.protocols import Batch, Metrics, PackingDataset, Tree
 from ..inference.engine import Engine
 from ..inference.scheduler import Generation, Scheduler
 from ..inference.settings import EngineSettings, Sampling
+from ..job import reference
 from ..job.finder import CheckpointFinder
 from ..job.folder import Job, Launch
 from ..job.restore import initial_state
 from ..job.session import Session
 from ..loops.train import train_and_evaluate
+from ..models.classifier import Classifier
 from ..models.decoder import Decoder
 from ..tasks.steps import gradient_step
 
@@ -45,8 +47,9 @@ class Checks:
         self._session = session = Session(experiment, launch.runtime, ("train", "eval"))
         self._data = (session.datasets["train"] + session.datasets["eval"])[0]
         self._data.prepare(launch.runtime)
+        reference.store_scores(session, [self._data], 0, STEPS * self._data.batch_size)
         self._model, self._spmd = session.task.model, session.backend
-        self._batches = self._read(0, range(self._data.batch_size), STEPS - 1)
+        self._batches = self._read(0, range(rows_in_a_batch(self._data)), STEPS - 1)
         # Weights that start at zero, as LoRA's do, would hide what lies behind them.
         state, noise = initial_state(session, None, None), np.random.default_rng(0)
         params = jax.tree.map(
@@ -55,6 +58,7 @@ class Checks:
         )
         params = jax.device_put(params, jax.tree.map(lambda x: x.sharding, state.params))
         self._state = state.replace(params=params, opt_state=None, ema={})
+        self._state = self._state.replace(companions=session.objective_companions())
         self._multiple = 2 * jax.device_count()
 
     def all(self) -> dict[str, Callable[[], str | None]]:
@@ -116,6 +120,8 @@ class Checks:
     def cache_is_exact(self) -> str | None:
         if not isinstance(self._model, Decoder):
             raise NotApplicable("the model is not a Decoder")
+        if isinstance(self._model, Classifier):
+            raise NotApplicable("a classifier does not decode")
         row = jax.tree.map(lambda x: x[:1], self._batches[0])
         new = min(4, self._model.config.architecture.context // 2)
         prompt = row["inputs"][0, : min(20, self._model.config.architecture.context - new)].tolist()
@@ -146,6 +152,8 @@ class Checks:
         return None if gap < 1e-3 else f"Log-probabilities differ by {gap:.2g}. {advice}"
 
     def data_splits(self) -> str | None:
+        if isinstance(self._data, PackingDataset):
+            raise NotApplicable("each process packs its own examples")
         size = self._data.batch_size
         halves = [self._read(0, rows, 1)[0] for rows in (range(size // 2), range(size // 2, size))]
         joined = jax.tree.map(lambda *parts: np.concatenate(parts), *halves)
@@ -188,7 +196,7 @@ class Checks:
 
     def _read(self, start: int, rows: range, count: int) -> list[Batch]:
         batches = itertools.islice(self._data.batches(start, rows), count)
-        return [take_apart(self._data, batch, self._data.batch_size)[0] for batch in batches]
+        return [take_apart(self._data, batch, rows_in_a_batch(self._data))[0] for batch in batches]
 
     def _gradients(
         self, backend: Backend, microbatches: int, batch: Batch, state: Tree, multiple: int = 0

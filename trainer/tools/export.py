@@ -19,6 +19,7 @@ from ..job.session import Session
 from ..kernels.quantized import dequantized
 from ..loops.follow import open_weights
 from ..models import lora
+from ..models.classifier import Classifier
 from ..models.decoder import Decoder
 
 _ALWAYS_TOLD = (
@@ -53,6 +54,8 @@ def export(
         raise UserError("A learned prefix (prefix_length) has no Hugging Face form.")
     base = task.pretrained if isinstance(task.pretrained, HubWeights) else None
     trained = task.trainable(named) if task.learner else ()
+    is_classifier = isinstance(task.model, Classifier)
+    trained = [name for name in trained if not (is_classifier and name == "head")]
     if adapter and (
         base is None or session.experiment.warm_start_dir or not all(map(lora.is_adapter, trained))
     ):
@@ -75,7 +78,7 @@ def export(
             hub.write_model(*model, base, dtype)
         name, base_name = session.experiment.qualified_name(), base.name if base else None
         settings, results = _account(session, launch, weights.step)
-        write_card(draft, name, base_name, adapter, weights.step, settings, results)
+        write_card(draft, name, base_name, adapter, is_classifier, weights.step, settings, results)
         _require_empty(target)  # Another export may have finished meanwhile.
         os.replace(draft, target)
     console.say(f"Exported step {weights.step} to {target}")

@@ -5,11 +5,13 @@ import dataclasses
 import itertools
 import json
 import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
+from ..config.build import build
 from ..config.experiment import Experiment
 from ..core import console, trees
 from ..core.arithmetic import cdiv
@@ -21,13 +23,16 @@ from ..data.text.conversation import Conversation
 from ..data.text.corpus import Corpus
 from ..data.text.dataset import TextDataset
 from ..data.text.examples import Kind
+from ..data.text.group_dataset import GroupDataset
+from ..data.text.labelled import LabelledTexts
+from ..data.text.pairs import Pairs
 from ..data.text.prompts import PromptSet, is_chat
 from ..inference.generator import ROW_SETTINGS
 from ..job import length
 from ..job.finder import CheckpointFinder
 from ..job.folder import Launch
 from ..job.resolve import resolve
-from ..job.session import build, first_row
+from ..job.session import first_row
 
 _EXAMPLES = 3
 _MOST_BYTES_COUNTED, _SAMPLE_CHARACTERS = 2**21, 2**19
@@ -40,14 +45,15 @@ def preview(experiment: Experiment, launch: Launch, as_json: bool) -> Record:
     experiment = resolve(experiment, checkpoint, training=True)
     found = {}
     for dataset in build(list(experiment.datasets())):
-        describe = _text if isinstance(dataset, TextDataset) else _arrays
+        describe: Any = _text if isinstance(dataset, TextDataset) else _arrays
+        describe = _groups if isinstance(dataset, GroupDataset) else describe
         found[dataset.name] = facts = describe(dataset, launch.runtime)
         if dataset.is_training:
             facts["num_train_steps"] = experiment.num_train_steps
             if epochs := length.epochs_of(experiment):
                 stop = (
                     length.rows_in(epochs, dataset)
-                    * facts["packed_rows"]
+                    * facts.get("packed_rows", facts["rows"])
                     / (dataset.rows_per_epoch() or 1)
                 )
                 facts["num_train_steps"] = length.steps_until(round(stop), dataset)
@@ -65,8 +71,10 @@ def preview(experiment: Experiment, launch: Launch, as_json: bool) -> Record:
     return _without_pieces(report)
 
 
-def _text(dataset: TextDataset, runtime: ConfigDict) -> Record:
-    """Tokenizing a large source takes minutes, so its sizes are estimated from its start."""
+@contextlib.contextmanager
+def _prepared(dataset: TextDataset | GroupDataset, runtime: ConfigDict) -> Iterator[float]:
+    """Tokenizing a large source takes minutes, so its sizes are estimated from its start. It
+    yields how many times larger the whole is."""
     with contextlib.ExitStack() as stack:
         sample = Sample(_SAMPLE_CHARACTERS)
         if (
@@ -79,7 +87,39 @@ def _text(dataset: TextDataset, runtime: ConfigDict) -> Record:
                 | {"cache_dir": stack.enter_context(tempfile.TemporaryDirectory())}
             )
         dataset.prepare(runtime)
-        corpora, scale = dataset.corpora, sample.scale
+        yield sample.scale
+
+
+def _groups(dataset: GroupDataset, runtime: ConfigDict) -> Record:
+    with _prepared(dataset, runtime) as scale:
+        count = round(dataset.rows_per_epoch() * scale)
+        shown = range(min(dataset.rows_per_epoch(), _EXAMPLES))
+        has_answers = type(dataset) is Pairs
+        return {
+            "rows": count,
+            "tokens": round(int(dataset.sizes.sum()) * scale),
+            "steps": cdiv(count, dataset.batch_size),
+            "estimated": scale > 1,
+            "examples": [
+                (
+                    _marked(dataset, ids, scored)
+                    if has_answers
+                    else _marked(dataset, ids[:-1], scored[:-1])
+                )
+                | (
+                    {"label": dataset.labels[dataset.record(n)["label"]]}
+                    if isinstance(dataset, LabelledTexts)
+                    else {}
+                )
+                for n in shown
+                for ids, scored, _ in dataset.group(n).sequences
+            ],
+        }
+
+
+def _text(dataset: TextDataset, runtime: ConfigDict) -> Record:
+    with _prepared(dataset, runtime) as scale:
+        corpora = dataset.corpora
         rows = sum(len(np.unique(corpus.examples["row"])) for corpus in corpora)
         packed = round(dataset.rows_per_epoch() * scale)
         return {
@@ -106,11 +146,13 @@ def _example(dataset: TextDataset, corpus: Corpus, number: int) -> Record:
     if is_cut and not dataset.is_training and corpus.examples["kind"][number] != Kind.DOCUMENT:
         start = end - dataset.seq_len - 1
     span = slice(start, min(end, start + dataset.seq_len + 1))
-    ids = corpus.tokens[span].tolist()
-    marks = [
-        False,
-        *([True] * len(ids) if corpus.scored is None else corpus.scored[span].tolist())[1:],
-    ]
+    tokens = corpus.tokens[span]
+    scored = np.ones(len(tokens), bool) if corpus.scored is None else corpus.scored[span]
+    return _marked(dataset, tokens, scored) | {"cut": is_cut}
+
+
+def _marked(dataset: TextDataset | GroupDataset, tokens: np.ndarray, is_target: Any) -> Record:
+    ids, marks = tokens.tolist(), [False, *is_target[1:].tolist()]
     spell = (
         dataset.tokenizer.spell if dataset.tokenizer else lambda ids: "".join(f"{n} " for n in ids)
     )
@@ -122,7 +164,7 @@ def _example(dataset: TextDataset, corpus: Corpus, number: int) -> Record:
         pieces.append((text[done:upto], is_scored))
         done = upto
     scored = [piece for piece, is_scored in pieces if is_scored]
-    return {"text": text, "scored": scored, "tokens": len(ids), "cut": is_cut, "pieces": pieces}
+    return {"text": text, "scored": scored, "tokens": len(ids), "pieces": pieces}
 
 
 def _arrays(dataset: Dataset, runtime: ConfigDict) -> Record:
@@ -183,6 +225,7 @@ def _in_words(found: dict[str, Record]) -> str:
         for number, example in enumerate(facts["examples"], 1):
             pieces = example.get("pieces", [(example["text"], False)])
             lines.append(f"--- {number}{', longer than seq_len' * example.get('cut', False)}")
+            lines[-1] += f", label {example['label']}" if "label" in example else ""
             lines.append(
                 "".join(f"\u27e6{text}\u27e7" if is_scored else text for text, is_scored in pieces)
             )

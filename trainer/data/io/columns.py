@@ -17,6 +17,8 @@ _ALL_FIELDS = {
     "completion",
     "messages",
     "choices",
+    "chosen",
+    "rejected",
     "label",
     "id",
     "reference",
@@ -46,9 +48,12 @@ class Columns:
         keep_others: bool = False,
         template: Mapping[str, str] | None = None,
         as_chat: bool = False,
+        takes_incomplete_rows: bool = False,
     ) -> None:
-        """A row needs all the fields of one of `shapes`. `renames` maps columns to fields, and
-        `template` fields to format strings. Instructions become conversations if `as_chat`."""
+        """A row needs all the fields of one of `shapes` or, where it may be incomplete, any known
+        field. `renames` maps columns to fields, and `template` fields to format strings.
+        Instructions become conversations if `as_chat`."""
+        self._takes_incomplete_rows = takes_incomplete_rows
         self.shapes, self._keeps_others = shapes, keep_others
         self.fields = {*optional, *(field for shape in shapes for field in shape)}
         known = self.fields | _ALL_FIELDS | {IGNORE}
@@ -105,10 +110,11 @@ class Columns:
         try:
             if self._template.fields or not self._fits(fields):
                 used = self._convert(fields, row)
-            fields = formats.with_joined_turns(fields) if "prompt" in fields else fields
+            if "prompt" in fields and "messages" in self.fields:
+                fields = formats.with_joined_turns(fields)
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
-        if not self._fits(fields):
+        if not (self._fits(fields) or (self._takes_incomplete_rows and fields)):
             raise self.missing(where, present)
         for name in filter(self._suspect, present):
             if name.strip().lower() not in used:

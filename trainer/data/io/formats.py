@@ -47,20 +47,20 @@ def from_sharegpt(row: Fields) -> Fields:
 def with_joined_turns(fields: Fields) -> Fields:
     """A prompt that is a list of messages, and its completion, are one conversation in which only
     the completion is scored."""
-    prompt = _messages_in(fields, "prompt")
+    prompt = messages_in(fields, "prompt")
     if prompt is None:
         return fields
     turns = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
     rest = {name: value for name, value in fields.items() if name not in ("prompt", "completion")}
     if "completion" not in fields:
         return {"messages": prompt} | rest
-    answer = _messages_in(fields, "completion") or [
+    answer = messages_in(fields, "completion") or [
         _turn("assistant", text_field(fields, "completion"))
     ]
     return rest | {"messages": turns + answer}
 
 
-def _messages_in(fields: Fields, name: str) -> list[Fields] | None:
+def messages_in(fields: Fields, name: str) -> list[Fields] | None:
     value = fields.get(name)
     if isinstance(value, Cell) and value.lstrip().startswith("[{"):
         try:

@@ -80,10 +80,10 @@ def _side(chunks: Iterator[str], cut: int, held_out: bool) -> Iterator[str]:
 
 
 def _hash(row: dict[str, Any]) -> int:
-    """Of the words alone, so that a row falls on one side in any of its forms."""
-    return xxhash.xxh3_64_intdigest(
-        b"".join(_leaves([row[name] for name in _CONTENT if name in row]))
-    )
+    """Of the words alone, so that a row falls on one side in any of its forms. Pairs with one
+    `prompt` fall on one side."""
+    names = [name for name in _CONTENT if name in row] or ["chosen", "rejected"]
+    return xxhash.xxh3_64_intdigest(b"".join(_leaves([row.get(name, "") for name in names])))
 
 
 def _leaves(value: Any) -> Iterator[bytes]:

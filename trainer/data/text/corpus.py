@@ -71,12 +71,7 @@ def _tokenized(
         raise UserError(
             f"{source.knob} holds text, but the model has no tokenizer. Set --fdl.tokenizer."
         )
-    renames = {column: field for column, field in source.columns.items() if field != IGNORE}
-    content = files.digest(
-        [part.fingerprint(runtime) for part in parts], renames, *source.reading_rules
-    )
-    formats = [suffix_of(epath.Path(part.name)) for part in parts]
-    key = files.digest(_code(), content, source.columns, formats, tokenizer.fingerprint, purpose)
+    content, key = content_and_key(source, parts, tokenizer, runtime, purpose)
     folder = built_once(
         cache_folder(runtime, "tokens") / key,
         lambda draft: write_corpus(draft, source, parts, tokenizer, purpose),
@@ -100,6 +95,19 @@ def _tokenized(
         mapped(folder / "examples.bin", EXAMPLE),
         facts["only_documents"],
     )
+
+
+def content_and_key(
+    source: Source, parts: list[Part], tokenizer: Tokenizer, runtime: ConfigDict, settings: Any
+) -> tuple[str, str]:
+    """A digest of the parts alone, and the name in the token cache of what is made of them."""
+    renames = {column: field for column, field in source.columns.items() if field != IGNORE}
+    content = files.digest(
+        [part.fingerprint(runtime) for part in parts], renames, *source.reading_rules
+    )
+    formats = [suffix_of(epath.Path(part.name)) for part in parts]
+    key = files.digest(_code(), content, source.columns, formats, tokenizer.fingerprint, settings)
+    return content, key
 
 
 def _code() -> list[str]:

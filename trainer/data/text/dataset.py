@@ -1,7 +1,6 @@
 """Text as batches, for training and evaluation."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from ...core.arithmetic import cdiv
 from ...core.errors import UserError
 from ...core.protocols import Batch, Dataset, Record
 from ..io.sources import Source
-from ..order import shuffled
+from ..order import RowOrder, changes_of_weights
 from .corpus import Corpus, open_corpora
 from .infer_dataset import TextExamples
 from .rows import PackedRows, Rows, StreamRows
@@ -51,7 +50,7 @@ class TextDataset(Dataset):
         return examples
 
     def prepare(self, runtime: ConfigDict) -> str:
-        self._changes = self._changes_of_weights()
+        changes = changes_of_weights(self.source.files, self.mixture_schedule, self.batch_size)
         self._tables: list[Rows] = []
         self._shares: list[tuple[range, float]] = []
         contents = []
@@ -63,6 +62,7 @@ class TextDataset(Dataset):
             self._shares.append((range(first, sum(table.count for table in self._tables)), weight))
             contents.append(([corpus.content for corpus in corpora], weight))
         self._firsts = np.cumsum([0] + [table.count for table in self._tables])
+        self._order = RowOrder(self, self._shares, self.seed, changes)
         self._length = max(
             table.facts["row_length"] if isinstance(table, PackedRows) else self.seq_len
             for table in self._tables
@@ -74,7 +74,7 @@ class TextDataset(Dataset):
         is_packed = self.purpose == "infer" or any(
             len(t.corpus.examples) > 1 or not t.corpus.only_documents for t in self._tables
         )
-        for numbers, draws in self._row_numbers(start, rows):
+        for numbers, draws in self._order.batches(start, rows):
             batch = self._tables[0].read(numbers[:0], draws[:0], self._length)
             batch = {
                 name: np.zeros((len(numbers), self._length), x.dtype) for name, x in batch.items()
@@ -108,7 +108,7 @@ class TextDataset(Dataset):
 
     def report(self, outputs: Iterable[Batch]) -> tuple[dict[str, float], Iterable[Record]]:
         board = Scoreboard(self.corpora)
-        every_row = self._row_numbers(0, range(self.batch_size))
+        every_row = self._order.batches(0, range(self.batch_size))
         for output, (numbers, draws) in zip(outputs, every_row, strict=True):
             if not output.keys() >= {"losses", "correct"}:  # A model need not give these.
                 return {}, ()
@@ -116,23 +116,6 @@ class TextDataset(Dataset):
                 inputs, _ = self._tables[index].locate(own, draws[places], self._length)
                 board.add(index, inputs, output["losses"][places], output["correct"][places])
         return board.metrics(), board.records()
-
-    def _changes_of_weights(self) -> dict[int, list[float]]:
-        """By the row at which each takes effect."""
-        names = list(self.source.files) if isinstance(self.source.files, dict) else []
-        changes = {}
-        for step, weights in self.mixture_schedule.items():
-            if not str(step).isdecimal() or not any(weights.values()):
-                raise UserError(
-                    f"mixture_schedule must map steps to weights, not all 0. It has {step}: "
-                    f"{weights}."
-                )
-            for name in weights.keys() - set(names):
-                raise UserError(
-                    f"mixture_schedule names {name}, so train_files must be a map with that key."
-                )
-            changes[int(step) * self.batch_size] = [weights.get(name, 0) for name in names]
-        return changes
 
     def _cut(self, corpus: Corpus) -> Rows:
         if self.is_training and self.packing and corpus.only_documents:
@@ -150,20 +133,6 @@ class TextDataset(Dataset):
                 raise UserError(f"{message} Raise seq_len.")
             console.say(message)
         return table
-
-    def _row_numbers(self, start: int, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For each batch, the given rows' numbers across all tables, and their epochs' draws."""
-        order = shuffled(self._shares, self.seed, self._changes) if self.is_training else None
-        for first in itertools.count(start, self.batch_size):
-            places = range(first + rows.start, first + rows.stop)
-            if order is not None:
-                pairs = [order[place] for place in places]
-            elif first < self._firsts[-1]:
-                pairs = [(place, 0) for place in places if place < self._firsts[-1]]
-            else:
-                return
-            numbers, draws = np.array(pairs, np.int64).reshape(-1, 2).T
-            yield numbers, draws
 
     def _by_table(self, numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         tables = np.searchsorted(self._firsts, numbers, side="right") - 1

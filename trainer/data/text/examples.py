@@ -59,9 +59,7 @@ def examples_of(row: dict[str, Any], tokenizer: Tokenizer, training: bool) -> li
         if label >= len(choices) or not all(choices):
             raise UserError(f"label ({label}) must count from 0 into choices, none of them empty.")
         return [
-            _continuation(
-                Kind.RIGHT_CHOICE if index == label else Kind.WRONG_CHOICE, prompt, choice
-            )
+            continuation(Kind.RIGHT_CHOICE if index == label else Kind.WRONG_CHOICE, prompt, choice)
             for index, choice in enumerate(choices)
             if index == label or not training
         ]
@@ -72,7 +70,7 @@ def examples_of(row: dict[str, Any], tokenizer: Tokenizer, training: bool) -> li
         )
     if row.keys() >= set(_SHAPES[1]):
         return [
-            _continuation(Kind.COMPLETION, text_field(row, "prompt"), text_field(row, "completion"))
+            continuation(Kind.COMPLETION, text_field(row, "prompt"), text_field(row, "completion"))
         ]
     if "messages" in row:
         turns = conversation.Conversation.of_row(row)
@@ -98,5 +96,5 @@ def all_text(sources: Iterable[Source]) -> Iterator[str]:
             yield from (f"{turn['role']}\n{turn['content']}" for turn in turns)
 
 
-def _continuation(kind: Kind, prompt: str, completion: str) -> Example:
+def continuation(kind: Kind, prompt: str, completion: str) -> Example:
     return Example(kind, prompt + completion, [(len(prompt), len(prompt) + len(completion))])

@@ -16,9 +16,10 @@ from ..io.columns import Row
 from ..io.fields import text_field
 from ..io.sources import Source
 from . import answers, conversation
-from .tokenizers import Tokenizer
+from .chat_template import template_of
+from .tokenizers import TextRange, Tokenizer
 
-_SHAPES = (("prompt",), ("messages",))
+SHAPES = (("prompt",), ("messages",))
 _GAP = "\n\n"
 
 
@@ -26,6 +27,26 @@ def is_chat(row: Mapping[str, Any]) -> bool:
     """As in training, `messages` go before a `prompt` that has no `completion`."""
     has_messages = row.get("messages") not in (None, "") or "prompt" not in row
     return has_messages and not row.keys() >= {"prompt", "completion"}
+
+
+def prompt_text(
+    tokenizer: Tokenizer, row: Record, date: str | None
+) -> tuple[str, list[TextRange] | None]:
+    """What the model continues and, for a conversation, where that only spells control tokens."""
+    if is_chat(row):
+        return template_of(tokenizer).prompt(conversation.Conversation.of_row(row), date)
+    return text_field(row, "prompt"), None
+
+
+def prompt_tokens(tokenizer: Tokenizer, text: str, literal: list[TextRange] | None) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UserError("The prompt is not valid Unicode.") from None
+    if literal is not None:
+        return tokenizer.encode_chat(text, literal)[0]
+    ids = tokenizer.encode(text)
+    return ids and [*tokenizer.missing_prefix(ids), *ids]
 
 
 def identity_of(number: int, row: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,7 +81,7 @@ class PromptSet:
         set any of `settings`."""
         optional = ["id", "image", "reference", "completion", *conversation.FIELDS, *settings]
         as_chat = bool(self.tokenizer and self.tokenizer.chat_template)
-        self._columns = self.source.columns_for(_SHAPES, optional, as_chat=as_chat)
+        self._columns = self.source.columns_for(SHAPES, optional, as_chat=as_chat)
         self._parts = self.source.parts() if self.source.files or not self.prompts else []
         self._shots = self._read_shots()
         self.count, images, references = 0, "", 0
@@ -84,7 +105,7 @@ class PromptSet:
             own = (row for part in self._parts for row in part.rows(self._columns))
         for where, row in own:
             try:
-                row = _without_its_answer(row)
+                row = without_its_answer(row)
                 yield where, self._after_the_shots(row) if self._shots else row
             except UserError as error:
                 raise UserError(f"{where}: {error}") from None
@@ -98,7 +119,7 @@ class PromptSet:
         rows = (row for part in self.shots.parts() for row in part.rows(self._columns))
         shots = []
         for where, row in itertools.islice(rows, self.num_fewshot + 1):
-            shots.append(_without_its_answer(row))
+            shots.append(without_its_answer(row))
             if not reference_of(shots[-1]):
                 raise UserError(f"{where}: num_fewshot needs rows with a completion or an answer.")
         if len(shots) < self.num_fewshot:
@@ -134,7 +155,7 @@ class PromptSet:
         return row | {field: lead + earlier + turns[len(lead) :]}
 
 
-def _without_its_answer(row: Record) -> Record:
+def without_its_answer(row: Record) -> Record:
     """A conversation that ends with the assistant's turn has that as its reference."""
     try:
         turns = conversation.Conversation.of_row(row).messages if is_chat(row) else []

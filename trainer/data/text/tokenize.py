@@ -85,6 +85,15 @@ def write_corpus(
     )
 
 
+def encode_examples(
+    tokenizer: Tokenizer, examples: list[Example], ending: tuple[int, ...]
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The ids of each, as a corpus frames them, and whether each id is scored."""
+    pieces = [_Piece(x, "", 0, x.text, len(x.text.encode()), 0, True, True) for x in examples]
+    framed = (_frame(tokenizer, ending, *encoded) for encoded in _encode(tokenizer, pieces))
+    return [(np.array(ids, np.int32), np.array(marks, bool)) for ids, marks in framed]
+
+
 def _pieces_of(
     row: dict[str, Any], where: str, number: int, tokenizer: Tokenizer, training: bool
 ) -> Iterator[_Piece]:
@@ -152,7 +161,7 @@ def _encode(tokenizer: Tokenizer, batch: list[_Piece]) -> list[tuple[_Piece, lis
         if len(batch) > 1:
             for piece in batch:
                 _encode(tokenizer, [piece])
-        raise UserError(f"{batch[0].where}: {error}") from None
+        raise UserError(f"{batch[0].where}: {error}".removeprefix(": ")) from None
 
 
 class _Builder:
@@ -177,7 +186,9 @@ class _Builder:
             for what in left_out:
                 count, first = self.left_out.get(what, (0, piece.where))
                 self.left_out[what] = count + 1, first
-            framed, scored = self._frame(piece, ids[piece.overlap :], offsets)
+            framed, scored = _frame(
+                self._tokenizer, self._ending, piece, ids[piece.overlap :], offsets
+            )
             if piece.is_first and piece.is_last and not (ids and (self._keeps_all or 1 in scored)):
                 if kind >= Kind.WRONG_CHOICE:
                     raise UserError(f"{piece.where}: a choice has no token to score.")
@@ -198,25 +209,24 @@ class _Builder:
                 examples.extend((self.length, piece.row, kind, self._bytes, 0))
         return tokens, marks, examples
 
-    def _frame(self, piece: _Piece, ids: list[int], offsets: Any) -> tuple[list[int], bytearray]:
-        kind, spans = piece.example.kind, piece.example.scored
-        if spans is None:
-            scored = b"\1" * len(ids)
-        else:
-            inside = np.zeros(len(ids), bool)
-            for start, end in spans:
-                # A token that straddles the start counts. One of only spaces may have no width.
-                inside |= (offsets[:, 1] > start) & (
-                    np.minimum(offsets[:, 0], offsets[:, 1] - 1) < end
-                )
-            scored = inside.tobytes()
-        before = self._tokenizer.missing_prefix(ids) if piece.is_first and kind != Kind.CHAT else ()
-        after: tuple[int, ...] = ()
-        if piece.is_last and kind != Kind.CHAT:
-            after = self._tokenizer.suffix or (
-                () if tuple(ids[-1:]) == self._ending else self._ending
-            )
-        marks = bytearray(len(before)) + scored + b"\1" * len(after)
-        if piece.is_first and marks:
-            marks[0] = 0
-        return [*before, *ids, *after], marks
+
+def _frame(
+    tokenizer: Tokenizer, ending: tuple[int, ...], piece: _Piece, ids: list[int], offsets: Any
+) -> tuple[list[int], bytearray]:
+    kind, spans = piece.example.kind, piece.example.scored
+    if spans is None:
+        scored = b"\1" * len(ids)
+    else:
+        inside = np.zeros(len(ids), bool)
+        for start, end in spans:
+            # A token that straddles the start counts. One of only spaces may have no width.
+            inside |= (offsets[:, 1] > start) & (np.minimum(offsets[:, 0], offsets[:, 1] - 1) < end)
+        scored = inside.tobytes()
+    before = tokenizer.missing_prefix(ids) if piece.is_first and kind != Kind.CHAT else ()
+    after: tuple[int, ...] = ()
+    if piece.is_last and kind != Kind.CHAT:
+        after = tokenizer.suffix or (() if tuple(ids[-1:]) == ending else ending)
+    marks = bytearray(len(before)) + scored + b"\1" * len(after)
+    if piece.is_first and marks:
+        marks[0] = 0
+    return [*before, *ids, *after], marks
