@@ -198,6 +198,13 @@ def test_fields_that_clients_send_by_habit_are_taken(server):
     assert server.client.chat.completions.create(**call).choices
 
 
+def test_a_template_without_a_place_for_tools_refuses_them(server):
+    tools = [{"type": "function", "function": {"name": "now"}}]
+    with pytest.raises(openai.BadRequestError, match="template has no place for tools") as refusal:
+        server.client.chat.completions.create(model="Tiny", messages=HELLO, tools=tools)
+    assert refusal.value.param == "tools"
+
+
 def test_a_long_prompt_has_the_code_that_clients_look_for(server):
     for length in (3000, 10**6):
         messages = [{"role": "user", "content": "é" * length}]

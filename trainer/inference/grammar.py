@@ -1,4 +1,4 @@
-"""Keeps a sequence to a JSON schema: llguidance tells which tokens may come next."""
+"""Keeps a sequence to a JSON schema or a grammar: llguidance tells which tokens may come next."""
 
 import functools
 import json
@@ -42,20 +42,39 @@ class Grammar:
 
 
 def grammar_for(schema: dict[str, Any] | str, tokenizer: Tokenizer) -> Grammar:
-    tokens, library = vocabulary(tokenizer), _library()
+    return compile_grammar(f"start: {json_rule(read_schema(schema))}", tokenizer)
+
+
+def read_schema(schema: dict[str, Any] | str) -> dict[str, Any]:
+    """Refuses one that is too large."""
     try:
         text, objects = schema if isinstance(schema, str) else json.dumps(schema), list[Any]()
         json.loads(text, object_hook=objects.append)
-        grammar = library.LLMatcher.grammar_from_json_schema(text, _FORM, _EXACT)
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise UserError(f"json_schema must be a JSON object: {error}") from None
+    if not isinstance(content, dict):
+        raise UserError("json_schema must be a JSON object.")
     if len(objects) > _MOST_OBJECTS or len(text) > _MOST_CHARACTERS:
         raise UserError(
             f"The JSON schema has {len(objects):,} objects and {len(text):,} characters; "
             f"the limits are {_MOST_OBJECTS:,} and {_MOST_CHARACTERS:,}."
         )
+    return content
+
+
+def json_rule(schema: dict[str, Any], **form: str) -> str:
+    """JSON that follows `schema`, in llguidance's dialect of Lark."""
+    own = schema.get("x-guidance")
+    options = _FORM | form | (own if isinstance(own, dict) else {}) | _EXACT
+    return f"%json {json.dumps(schema | {'x-guidance': options})}"
+
+
+def compile_grammar(lark: str, tokenizer: Tokenizer) -> Grammar:
+    tokens, library = vocabulary(tokenizer), _library()
     limits = library.LLParserLimits(verbose_errors=False)
-    grammar = Grammar(library.LLMatcher(tokens, grammar, log_level=0, limits=limits))
+    source = library.LLMatcher.grammar_from_lark(lark)
+    grammar = Grammar(library.LLMatcher(tokens, source, log_level=0, limits=limits))
     grammar.allowed()
     if grammar.error:
         raise UserError(grammar.error)

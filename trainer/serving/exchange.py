@@ -16,8 +16,9 @@ from ..data.text.tokenizers import Tokenizer
 from ..inference.generator import TextGenerator
 from ..inference.scheduler import ContextExceeded
 from . import gate
+from .chat import ChatTurn
 from .metrics import ServerMetrics
-from .protocol import Call, Refusal
+from .protocol import Call, Chat, Refusal
 from .replies import Reply
 from .worker import Order, Worker
 
@@ -69,8 +70,8 @@ class Exchange(Response):
             is_answered = False
             while not is_answered:
                 generator = self._service.worker.generator
-                requests = await asyncio.to_thread(self._prepare, call, generator)
-                is_answered = await self._answer(call, requests, generator.tokenizer, receive)
+                requests, turn = await asyncio.to_thread(self._prepare, call, generator)
+                is_answered = await self._answer(call, requests, turn, generator.tokenizer, receive)
             status = 200
             self._service.metrics.duration.observe(time.monotonic() - self._began)
         except ClientDisconnect, TimeoutError:
@@ -95,7 +96,7 @@ class Exchange(Response):
         service.sequences += count - self._places
         self._places = count
 
-    def _prepare(self, call: Call, generator: TextGenerator) -> list[Any]:
+    def _prepare(self, call: Call, generator: TextGenerator) -> tuple[list[Any], ChatTurn | None]:
         """Away from the engine's thread, since templates, tokenizers and schemas take time."""
         given = {name: value for name, value in call.settings().items() if value is not None}
         settings = self._service.defaults | given
@@ -105,10 +106,12 @@ class Exchange(Response):
         try:
             if call.stream:
                 generator.require_streams()
+            turn = ChatTurn(call, generator.tokenizer) if isinstance(call, Chat) else None
             requests = [
                 generator.prepare(0, settings | prompt | {"seed": call.seed_value()})
-                for prompt in call.prompts()
+                for prompt in ([turn.row()] if turn else call.prompts())
             ]
+            requests = [turn.constrain(requests[0])] if turn else requests
         except UserError as error:
             if isinstance(error, ContextExceeded):  # Clients look for this code, and then trim.
                 field = "messages" if call.is_chat else "prompt"
@@ -118,10 +121,15 @@ class Exchange(Response):
         for request in requests if fills else ():
             room = min(engine.context, engine.num_pages * engine.page_size) - len(request.prompt)
             request.sampling.max_new_tokens = max(room, least)
-        return requests
+        return requests, turn
 
     async def _answer(
-        self, call: Call, requests: list[Any], tokenizer: Tokenizer, receive: Receive
+        self,
+        call: Call,
+        requests: list[Any],
+        turn: ChatTurn | None,
+        tokenizer: Tokenizer,
+        receive: Receive,
     ) -> bool:
         """Returns False, having sent nothing, if the tokenizer was replaced meanwhile."""
         service, loop = self._service, asyncio.get_running_loop()
@@ -132,7 +140,7 @@ class Exchange(Response):
                 loop.call_soon_threadsafe(arrivals.put_nowait, news)
 
         order = Order(requests, tokenizer, call.stream, deliver)
-        reply = Reply(call, requests, service.names[0], tokenizer)
+        reply = Reply(call, requests, turn, service.names[0], tokenizer)
         # After the body, the only message is that the client has left.
         leaving = asyncio.ensure_future(receive())
         leaving.add_done_callback(lambda _: arrivals.put_nowait(None))

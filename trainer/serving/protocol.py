@@ -3,18 +3,22 @@
 A field that is not listed is refused, and so is a value that would need what the engine lacks.
 """
 
+import re
 import secrets
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from ..core.protocols import Record
+from ..data.text.call_syntax import FUNCTION_NAME
 
 MOST_CHOICES = 256
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 _Top = Annotated[int, Field(ge=0, le=20)]
 _Length = Annotated[int, Field(ge=0, le=2**30)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Name = Annotated[str, Field(pattern=f"^{FUNCTION_NAME}$")]
+_MOST_TOOLS = 512
 _SAME_NAMES = {"temperature", "top_p", "top_k", "min_p", "stop", "ignore_eos"} | {
     f"{kind}_penalty" for kind in ("frequency", "presence", "repetition")
 }
@@ -31,15 +35,17 @@ class Refusal(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
+def _without_nulls(given: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if value is not None}
+
+
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
     def _null_means_absent(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        return {name: value for name, value in given.items() if value is not None}
+        return _without_nulls(given) if isinstance(given, dict) else given
 
 
 class _StreamOptions(_Strict):
@@ -105,8 +111,9 @@ class Call(_Strict):
             fault = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
             name = str(fault["loc"][0])[:80] if fault["loc"] else None
             reason = "not supported" if fault["type"] == "extra_forbidden" else fault["msg"]
+            reason = reason.removeprefix("Value error, ")
             place = ".".join(
-                str(part) for part in fault["loc"] if str(part).replace("_", "").isalnum()
+                str(part) for part in fault["loc"] if re.fullmatch(r"[^\W_]\w*", str(part))
             )
             raise Refusal(400, f"{place or name or 'The body':.200}: {reason}.", name) from None
 
@@ -171,18 +178,70 @@ class _TextPart(_Strict):
     text: str
 
 
+class _Function(_Strict):
+    name: _Name
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = False
+
+
+class _Tool(_Strict):
+    type: Literal["function"]
+    function: _Function
+
+
+def _as_given(tool: dict[str, Any]) -> dict[str, Any]:
+    """Templates print a tool whole, so its keys keep the caller's order."""
+    _Tool.model_validate(tool)
+    return _without_nulls(tool) | {"function": _without_nulls(tool["function"])}
+
+
+class _Named(_Strict):
+    name: str
+
+
+class _NamedChoice(_Strict):
+    type: Literal["function"]
+    function: _Named
+
+
+class _Called(_Named):
+    arguments: str
+    parsed_arguments: Any = None
+    """What the client's `parse` made of `arguments`."""
+
+
+class _ToolCall(_Strict):
+    id: str
+    type: Literal["function"] = "function"
+    function: _Called
+    index: int = 0
+    """Left over from the client's reading of a stream."""
+
+
 class _Message(_Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_TextPart]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_TextPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     annotations: Annotated[list[Any], Field(max_length=0)] = []
-    tool_calls: Annotated[list[Any], Field(max_length=0)] = []
+    tool_calls: Annotated[list[_ToolCall], Field(max_length=_MOST_TOOLS)] = []
+    tool_call_id: str | None = None
     parsed: Any = None
     """What the client's `parse` made of `content`."""
 
+    @model_validator(mode="after")
+    def _fits_its_role(self) -> Self:
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only the assistant has tool_calls")
+        if (self.tool_call_id is None) == (self.role == "tool"):
+            raise ValueError("the role 'tool' needs a tool_call_id, and no other takes one")
+        return self
+
     def for_template(self) -> Record:
-        message = self.model_dump(include={"content", "name", "reasoning_content"})
+        unused: Any = {"index": True, "function": {"parsed_arguments"}}
+        message = self.model_dump(include={"content", "name", "reasoning_content", "tool_call_id"})
+        message["tool_calls"] = [call.model_dump(exclude=unused) for call in self.tool_calls]
         return {"role": "system" if self.role == "developer" else self.role, **message}
 
 
@@ -195,8 +254,10 @@ class Chat(Call):
     max_completion_tokens: _Length | None = None
     logprobs: bool = False
     top_logprobs: _Top = 0
-    tools: Annotated[list[Any], Field(max_length=0)] = []
-    tool_choice: Literal["none", "auto"] = "none"
+    tools: Annotated[
+        list[Annotated[dict[str, Any], AfterValidator(_as_given)]], Field(max_length=_MOST_TOOLS)
+    ] = []
+    tool_choice: Literal["none", "auto", "required"] | _NamedChoice = "auto"
     parallel_tool_calls: bool = True
     modalities: list[Literal["text"]] = []
     chat_template_kwargs: dict[str, Any] = {}
@@ -206,6 +267,20 @@ class Chat(Call):
     def prompts(self) -> list[Record]:
         messages = [message.for_template() for message in self.messages]
         return [{"messages": messages, "chat_template_kwargs": self.chat_template_kwargs}]
+
+    def functions(self) -> list[Record]:
+        """Those that the model may call."""
+        offered = {tool["function"]["name"]: tool["function"] for tool in self.tools}
+        if len(offered) < len(self.tools):
+            raise Refusal(400, "Two tools have the same name.", "tools")
+        if isinstance(self.tool_choice, _NamedChoice):
+            if (name := self.tool_choice.function.name) not in offered:
+                message = f"tool_choice names '{name:.200}', which is not among the tools."
+                raise Refusal(400, message, "tool_choice")
+            return [offered[name]]
+        if self.tool_choice == "required" and not offered:
+            raise Refusal(400, "tool_choice 'required' needs tools.", "tool_choice")
+        return [] if self.tool_choice == "none" else list(offered.values())
 
     def settings(self) -> Record:
         if self.top_logprobs and not self.logprobs:

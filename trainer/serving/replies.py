@@ -9,7 +9,9 @@ from typing import Any
 from ..core.protocols import Record
 from ..data.text.tokenizers import Tokenizer
 from ..inference.grammar import vocabulary
+from ..inference.reply_parser import Parts, ReplyParser
 from ..inference.requests import Request
+from .chat import ChatTurn, new_call_id
 from .protocol import Call, Completion
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
@@ -19,9 +21,15 @@ class Reply:
     """Makes a choice of a whole record, or one of each of its pieces in turn."""
 
     def __init__(
-        self, call: Call, requests: Sequence[Request], model: str, tokenizer: Tokenizer
+        self,
+        call: Call,
+        requests: Sequence[Request],
+        turn: ChatTurn | None,
+        model: str,
+        tokenizer: Tokenizer,
     ) -> None:
         self._call, self._requests, self._tokenizer = call, requests, tokenizer
+        self._turn, self._messages = turn, dict[int, _Message]()
         self._echoes = call.prompts() if isinstance(call, Completion) and call.echo else None
         self._offsets: dict[int, int] = {}
         self.prompt_tokens = sum(len(request.prompt) for request in requests)
@@ -37,7 +45,7 @@ class Reply:
     def body(self, records: Sequence[tuple[int, Record]], step: int, with_usage: bool) -> Record:
         make = self._message if self._call.is_chat else self._completion
         choices = [
-            {"index": index, **make(index, record), "finish_reason": record["finish_reason"]}
+            {"index": index, "finish_reason": record["finish_reason"], **make(index, record)}
             for index, record in records
         ]
         self.completion_tokens += sum(len(record["tokens"]) for _, record in records)
@@ -49,10 +57,11 @@ class Reply:
         }
 
     def _message(self, index: int, record: Record) -> Record:
-        message = {"content": record["text"]} | (
-            {} if index in self._offsets else {"role": "assistant"}
-        )
-        self._offsets[index], logprobs = 0, None
+        assert self._turn
+        if index not in self._messages:
+            parser = self._turn.parser(self._requests[0])
+            self._messages[index] = _Message(parser, self._turn.may_call, self._call.stream)
+        logprobs = None
 
         def entry(token: int, logprob: float) -> Record:
             described = {"token": self._name(token), "bytes": list(self._bytes(token))}
@@ -67,7 +76,7 @@ class Reply:
                 for token, logprob, top in rows
             ]
             logprobs = {"content": content, "refusal": None}
-        return {"delta" if self._call.stream else "message": message, "logprobs": logprobs}
+        return self._messages[index].advance(record) | {"logprobs": logprobs}
 
     def _completion(self, index: int, record: Record) -> Record:
         text, offset = record["text"], self._offsets.get(index, 0)
@@ -116,6 +125,34 @@ class Reply:
             return self._bytes(token).decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._bytes(token))
+
+
+class _Message:
+    """One choice of a chat. Its deltas add up to the message that it has when whole."""
+
+    def __init__(self, parser: ReplyParser | None, may_call: bool, streams: bool) -> None:
+        self._parser, self._may_call, self._streams = parser, may_call, streams
+        self._is_first, self._has_content = True, False
+
+    def advance(self, record: Record) -> Record:
+        reason, parts = record["finish_reason"], Parts("", record["text"], [])
+        if self._parser:
+            parts = self._parser.feed(record["text"], is_last=bool(reason))
+        message: Record = {"role": "assistant"} if self._is_first else {}
+        self._is_first, self._has_content = False, self._has_content or bool(parts.content)
+        # Calls without an answer have no content, rather than an empty one.
+        may_be_null = self._may_call and not self._has_content and (parts.calls or not reason)
+        message["content"] = None if may_be_null else parts.content
+        if parts.reasoning:
+            message["reasoning_content"] = parts.reasoning
+        if parts.calls:  # They all come with the last piece.
+            message["tool_calls"] = [
+                {"id": new_call_id(), "type": "function", "function": call._asdict()}
+                | ({"index": index} if self._streams else {})
+                for index, call in enumerate(parts.calls)
+            ]
+            reason = "tool_calls" if reason == "stop" else reason
+        return {"delta" if self._streams else "message": message, "finish_reason": reason}
 
 
 def _tops(record: Record, name: str) -> Any:

@@ -132,6 +132,11 @@ class ChatTemplate:
         """`text` in pieces that are matched whole or not at all: markers, words and signs."""
         return self._unit.findall(text)
 
+    def marker_at(self, text: str, index: int) -> str:
+        """That unit of `text` if it is a marker, or else nothing."""
+        unit = (self.units(text) or [""])[index]
+        return unit if unit in self._codes or re.fullmatch(_MARKER, unit) else ""
+
     @functools.cached_property
     def endings(self) -> Endings:
         gap, closing = self._frames
@@ -147,16 +152,16 @@ class ChatTemplate:
             shared = shared[:1] if shared[:2] == opening[:2] else shared
         last = earlier = "".join(shared).strip()
         if not last and closing.strip():  # The last turn has an ending of its own.
-            last, earlier = (self._marker_at(text.lstrip(), 0) for text in (closing, gap))
+            last, earlier = (self.marker_at(text.lstrip(), 0) for text in (closing, gap))
             earlier = earlier if last else ""
         called = self._try([_user(), {"role": "assistant", "content": "", "tool_calls": [_CALL]}])
         called = called.removesuffix(closing.partition(last)[2] if last else "").rstrip()
-        return Endings(last, earlier, self._marker_at(called, -1))
+        return Endings(last, earlier, self.marker_at(called, -1))
 
     @functools.cached_property
     def stop(self) -> int | str | None:
         """What ends a generated answer: a token or, if the marker is not one, its text."""
-        marker = self._marker_at(self.endings.last, -1)
+        marker = self.marker_at(self.endings.last, -1)
         return self.tokenizer.added_ids.get(marker, marker or None)
 
     @functools.cached_property
@@ -198,10 +203,6 @@ class ChatTemplate:
             return False
 
         return not writes(_user(PROBE)) and writes(_with_parts(_user(PROBE)))
-
-    def _marker_at(self, text: str, index: int) -> str:
-        unit = (self.units(text) or [""])[index]
-        return unit if unit in self._codes or re.fullmatch(_MARKER, unit) else ""
 
     def _try(self, messages: list[Message], add_generation_prompt: bool = False) -> str:
         try:
