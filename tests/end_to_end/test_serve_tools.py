@@ -66,7 +66,9 @@ def write_tokenizer(source, folder):
 
 
 # Qwen's prompt opens the reasoning. gpt-oss has channels, and its own ending for calls.
-@pytest.fixture(scope="module", params=["qwen3_thinking_2507", "gptoss"])
+@pytest.fixture(
+    scope="module", params=["qwen3_thinking_2507", pytest.param("gptoss", marks=pytest.mark.long)]
+)
 def served(request, tmp_path_factory):
     """A way to ask, the ports for as many calls as a turn can have, and the reasoning before them.
     gpt-oss's template drops that from a finished round, so a tiny model could not learn it."""

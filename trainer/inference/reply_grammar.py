@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from ..core.errors import UserError
 from ..data.text.call_syntax import (
@@ -21,6 +21,7 @@ from ..data.text.call_syntax import (
 from ..data.text.chat_template import ChatTemplate
 from ..data.text.reply_format import ReplyFormat
 from .grammar import Grammar, compile_grammar, json_rule, read_schema, vocabulary
+from .settings import Sampling
 
 # It is bounded, or a model might write nothing else.
 _SPACE = r"/[ \n]{0,2}/"
@@ -47,9 +48,9 @@ class ReplyRules:
 
 
 def reply_grammar(
-    form: ReplyFormat, rules: ReplyRules, template: ChatTemplate, eos_ids: Iterable[int]
+    form: ReplyFormat, rules: ReplyRules, template: ChatTemplate, sampling: Sampling
 ) -> Grammar:
-    return compile_grammar(_Builder(form, rules, template).lark(eos_ids), template.tokenizer)
+    return compile_grammar(_Builder(form, rules, template).lark(sampling), template.tokenizer)
 
 
 class _Builder:
@@ -66,12 +67,14 @@ class _Builder:
         longest_first = sorted(self._ids, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
-    def lark(self, eos_ids: Iterable[int]) -> str:
+    def lark(self, sampling: Sampling) -> str:
         # llguidance itself allows the tokenizer's EOS, but a template may end turns otherwise.
-        endings = [f"<[{n}]>" for n in eos_ids if n not in self._template.tokenizer.eos_ids]
-        texts = {self._template.stop, self._syntax and self._form.call_ending}
-        added = self._template.tokenizer.added_ids
-        endings += [self._fixed(t) for t in texts if t and isinstance(t, str) and t not in added]
+        own, markers = (
+            self._template.tokenizer.eos_ids,
+            (self._template.stop, self._form.call_ending),
+        )
+        endings = [f"<[{n}]>" for n in sampling.eos_ids or () if n not in own]
+        endings += [self._fixed(text) for text in sampling.stop_strings if text in markers]
         start = f"{self._reasoning()} {self._after_reasoning()} {_optional(*endings)}"
         return "\n".join([f"start: {start}", *(f"{n}: {body}" for body, n in self._names.items())])
 

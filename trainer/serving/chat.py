@@ -76,7 +76,7 @@ class ChatTurn:
             in_reasoning,
             may_reason=self.may_call and not is_closed,
         )
-        grammar = reply_grammar(form, rules, self._template, sampling.eos_ids or ())
+        grammar = reply_grammar(form, rules, self._template, sampling)
         return dataclasses.replace(request, grammar=grammar)
 
     def parser(self, request: Request) -> ReplyParser | None:

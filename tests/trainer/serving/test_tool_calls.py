@@ -148,6 +148,9 @@ def test_each_choice_has_its_grammar(markers):
     answer = asking(tools=[], response_format=number, **opened)
     assert answer.allows("<|mused|>3") and answer.read("<|mused|>3") == ("", "3", [])
     assert not answer.allows("3")
+    # The template's own ending may follow, unless it would be left in the answer as text.
+    assert required.allows(f"<|mused|>{CALL}<|over|>")
+    assert answer.allows("<|mused|>3<|over|>") == (markers != "text")
 
 
 @pytest.mark.parametrize("source", [TEMPLATE, KEYWORDS], ids=["json", "keywords"])
