@@ -25,6 +25,7 @@ class Run:
     seconds: float
     peak_bytes: int
     output: str
+    errors: str
     speed: float = 0.0
 
 
@@ -62,6 +63,7 @@ class Bench:
         *peers: Settings,
         flops_per_token: float = 0,
         warm: bool = True,
+        unit: str = "tokens/s",
     ) -> None:
         """A first round finds each peer's best setting and, if asked, warms the compile cache."""
         print(f"\n{title}", flush=True)
@@ -85,7 +87,7 @@ class Bench:
             for name, runs in results.items()
         }
         for name, (speed, seconds, peak) in medians.items():
-            line = f"  {name}: {speed:,.1f} tokens/s, process {seconds:.1f} s, {peak / 1e6:,.0f} MB"
+            line = f"  {name}: {speed:,.1f} {unit}, process {seconds:.1f} s, {peak / 1e6:,.0f} MB"
             line += (
                 f", {speed * flops_per_token / peak_flops():.0%} of the limit"
                 if flops_per_token
@@ -116,7 +118,7 @@ def execute(*command: Any) -> Run:
         err.seek(0)
         if status:
             sys.exit(f"{command} failed:\n{err.read()[-3000:]}")
-        return Run(seconds, usage.ru_maxrss * 1024, out.read())
+        return Run(seconds, usage.ru_maxrss * 1024, out.read(), err.read())
 
 
 def metrics(job: pathlib.Path, name: str) -> list[dict[str, Any]]:

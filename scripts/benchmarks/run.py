@@ -11,6 +11,7 @@ from typing import Any
 
 import corpora
 import inference
+import post_training
 import scaling
 import serving
 import training
@@ -37,6 +38,11 @@ OF_ONE_SIZE: dict[str, Any] = {
     **{size: functools.partial(training.train, size=size) for size in training.SHAPES},
     "speedrun": training.speedrun,
     **{f"batch{n}": functools.partial(inference.concurrent, streams=n) for n in (16, 64)},
+    **{
+        f"{work.__name__}{'_lora' * bool(rank)}": functools.partial(work, rank=rank)
+        for work in (post_training.dpo, post_training.grpo)
+        for rank in (0, 16)
+    },
     "memory": corpora.memory,
     "reports": corpora.reports,
     "context": scaling.context,

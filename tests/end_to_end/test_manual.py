@@ -14,7 +14,8 @@ from docs_support import blocks, write_example
 from hub_support import write_model
 from meshloop.trainer.data.io.sources import pydoc_text
 from peer_support import SMOLLM, reference, their_loss_sum
-from support import ROOT, metrics, read_lines, run
+from post_training_support import pair_rows
+from support import ROOT, metrics, read_lines, run, write_lines
 from text_support import byte_tokenizer
 
 
@@ -130,3 +131,31 @@ def test_a_fine_tune_from_start_to_end(real):
     script = [sys.executable, "-c", blocks("fine-tuning.md")[0]]
     said = subprocess.check_output(script, env=os.environ | {"PYTHONPATH": str(ROOT)}, text=True)
     assert said == "It is p." if real else said
+
+
+@pytest.mark.extended
+def test_post_training():
+    """On a tiny model in place of the published one."""
+    pairs, base = pair_rows(20, chat=True), write_model(max_position_embeddings=256)
+    write_lines("pairs.jsonl", pairs)
+    write_lines("chats.jsonl", [{"messages": x["prompt"] + x["chosen"]} for x in pairs])
+    write_lines("questions.jsonl", [{"messages": x["prompt"]} for x in pairs])
+    write_example("post-training.md")
+    text = blocks("post-training.md", "")[0].replace("\\\n", "")
+    for line in text.replace(f"{SMOLLM}-Instruct", str(base)).splitlines():
+        run(*shlex.split(line)[2:])
+    [held_out] = metrics("runs/grpo", "eval_test_validation")
+    assert held_out["reward"] == held_out["reward/format"] + held_out["reward/length"]
+    assert max(row["logprob_gap"] for row in metrics("runs/grpo")) < 0.05
+
+    pathlib.Path("orpo.py").write_text(example := blocks("post-training.md")[1])
+    assert len(example.splitlines()) <= 30
+    flags = (
+        "--module=orpo.py",
+        "--model=ORPO",
+        f"--fdl.pretrained={base}",
+        "--fdl.train_files=pairs.jsonl",
+    )
+    assert "FAILED" not in run(*flags, "--mode=verify", devices=4)
+    run(*flags, "--fdl.num_epochs=10", "--fdl.learning_rate=0.01")
+    assert metrics("runs/orpo.ORPO")[-1]["preference_accuracy"] > 0.8

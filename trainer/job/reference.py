@@ -6,6 +6,7 @@ example is scored once, and checkpoints carry the scores.
 """
 
 import base64
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -84,6 +85,7 @@ def _batches_to_score(data: GroupDataset, start: int, stop: int | None) -> list[
 
 def _score(session: Session, data: GroupDataset, batches: list[np.ndarray], params: Tree) -> None:
     assert session.task.objective
+    started = time.monotonic()
     scorer = GroupScorer(session, data, session.task.objective.reference_values)
     with console.Progress(f"reference for {data.name}", len(batches), "batch") as progress:
         for numbers in batches:
@@ -91,6 +93,7 @@ def _score(session: Session, data: GroupDataset, batches: list[np.ndarray], para
                 if np.isnan(data.reference[number]).any():
                     data.reference[number] = values
             progress.advance()
+    console.say(f"Scored the reference in {time.monotonic() - started:.1f} s.")
 
 
 def _starting_weights(session: Session, record: dict[str, Any]) -> Tree:

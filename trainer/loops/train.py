@@ -97,6 +97,7 @@ class Trainer(Run):
         if self.rollouts:
             place = self.step, self.position, self.stop
             batches, microbatches = self.rollouts.feed(lambda: self.state.params, *place)
+            self.meter.restart()
         else:
             batches, microbatches = session.feed(self.data, self.position, self.stop)
         stack.enter_context(contextlib.closing(batches))

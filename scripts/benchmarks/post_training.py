@@ -1,0 +1,82 @@
+"""DPO and GRPO on GSM8K, beside TRL. Speeds are pairs or answers an hour."""
+
+import functools
+import pathlib
+import shutil
+from typing import Any
+
+from harness import SMOLLM, Bench, Run, Settings, metrics, read_lines, write_lines
+
+MODEL, BATCH, STEPS = f"{SMOLLM}-Instruct", 8, 4
+
+
+def dpo(bench: Bench, rank: int) -> None:
+    """Another row's solution is the rejected one."""
+    rows = read_lines(bench.data_dir / "gsm8k_train.jsonl")[: BATCH * STEPS]
+    pairs = [
+        {"prompt": _said("user", row["question"]), "chosen": _said("assistant", row["answer"])}
+        | {"rejected": _said("assistant", other["answer"])}
+        for row, other in zip(rows, rows[1:] + rows[:1], strict=True)
+    ]
+    path = write_lines(bench.scratch / "pairs.jsonl", pairs)
+
+    def ours() -> Run:
+        run, job = _train(bench, path, rank, "--model=hf.DPO")
+        seconds = _seconds_for_a_step(job)
+        if not rank:  # The reference's scores came before the first step.
+            seconds += float(run.errors.partition("Scored the reference in ")[2].split()[0]) / STEPS
+        run.speed = 3600 * BATCH / seconds
+        return run
+
+    peer = _trl(bench, "dpo", (2, 8), file=path, rank=rank)
+    bench.compare(f"DPO, lora_rank={rank}", {"meshloop": ours}, peer, unit="pairs/h")
+
+
+def grpo(bench: Bench, rank: int) -> None:
+    rows = read_lines(bench.data_dir / "gsm8k_train.jsonl")[: BATCH * STEPS]
+    path = write_lines(
+        bench.scratch / "prompts.jsonl", [{"prompt": _said("user", x["question"])} for x in rows]
+    )
+    sizes, module = (
+        {"group_size": 8, "max_new_tokens": 64},
+        pathlib.Path(__file__).with_name("rewarded.py"),
+    )
+
+    def ours() -> Run:
+        run, job = _train(bench, path, rank, f"--module={module}", "--model=Rewarded", **sizes)
+        run.speed = 3600 * BATCH * sizes["group_size"] / _seconds_for_a_step(job)
+        return run
+
+    peer = _trl(bench, "grpo", (16,), file=path, rank=rank, **sizes)
+    bench.compare(f"GRPO, lora_rank={rank}", {"meshloop": ours}, peer, unit="answers/h")
+
+
+def _said(role: str, text: str) -> list[dict[str, str]]:
+    return [{"role": role, "content": text}]
+
+
+def _train(bench: Bench, path: pathlib.Path, rank: int, *flags: str, **knobs: Any) -> Any:
+    """The rate is too low to change what is sampled, in either program."""
+    knobs |= {"num_train_steps": STEPS, "summary_interval_steps": 1, "learning_rate": 1e-7}
+    run, job = bench.meshloop(*flags, pretrained=MODEL, train_files=path, lora_rank=rank, **knobs)
+    shutil.rmtree(job / "checkpoints")
+    return run, job
+
+
+def _seconds_for_a_step(job: pathlib.Path) -> float:
+    first, *_, last = (row["elapsed_seconds"] for row in metrics(job, "train"))
+    return (last - first) / (STEPS - 1)
+
+
+def _trl(bench: Bench, work: str, microbatches: tuple[int, ...], **options: Any) -> Settings:
+    def run(dtype: str, count: int) -> Run:
+        fixed = {"model": MODEL, "steps": STEPS, "batch_size": BATCH, "microbatches": count}
+        result = bench.peer("torch", "trl_peer.py", work, dtype=dtype, **fixed, **options)
+        result.speed *= 3600
+        return result
+
+    return {
+        f"TRL {dtype}, {count} microbatches": functools.partial(run, dtype, count)
+        for dtype in bench.peer_dtypes
+        for count in microbatches
+    }
