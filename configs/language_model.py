@@ -124,7 +124,7 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
         return configs
 
     def _standard_block(self, index: int) -> fdl.Config:
-        return block_config(self.arch)
+        return block_config(self.arch, index)
 
     def tokenizer_config(self) -> fdl.Config | None:
         if self.tokenizer is None:

@@ -16,7 +16,8 @@ from meshloop.trainer.kernels.gpu import cudnn
 TARGETS = {name: target.Target.named(chip) for name, chip in ACCELERATORS.items()}
 
 
-def _forward(query, key, value, bias, _, key_counts, _q, _k, table, _v, args, **settings):
+def _scores(query, key, value, bias, _, key_counts, _q, _k, table, _v, **settings):
+    """With the values that they weigh."""
     if table.size:
         key, value = (
             x[table[:, 0, :, 0]].reshape(len(table), -1, *x.shape[2:]) for x in (key, value)
@@ -31,14 +32,23 @@ def _forward(query, key, value, bias, _, key_counts, _q, _k, table, _v, args, **
         visible &= distance >= 0
     if settings["mask_type"] is library.MaskType.PADDING:
         visible &= jnp.arange(key.shape[1]) < key_counts[:, None, None, None]
-    scores = jnp.where(visible, scores, -jnp.inf)
+    return jnp.where(visible, scores, -jnp.inf), value
+
+
+def _forward(query, *arguments, **settings):
+    scores, value = _scores(query, *arguments[:-1], **settings)
     mixed = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), value)
     return mixed.astype(query.dtype), jax.nn.logsumexp(scores, axis=-1)
 
 
 def _backward(*arguments, **settings):
-    qkv, others, (_, _, gradient, args) = arguments[:3], arguments[3:10], arguments[10:]
-    return jax.vjp(lambda *x: _forward(*x, *others, args, **settings)[0], *qkv)[1](gradient)
+    """As flash attention does it, from the denominators and the output that it is given."""
+    qkv, others, (log_totals, out, gradient, _) = arguments[:3], arguments[3:10], arguments[10:]
+    (scores, value), pull_back = jax.vjp(lambda *x: _scores(*x, *others, **settings), *qkv)
+    probs, gradient = jnp.exp(scores - log_totals[..., None]), jnp.float32(gradient)
+    along = jnp.einsum("bqhd,bqhd->bhq", gradient, jnp.float32(out))[..., None]
+    d_scores = probs * (jnp.einsum("bqhd,bkhd->bhqk", gradient, value) - along)
+    return pull_back((d_scores, jnp.einsum("bhqk,bqhd->bkhd", probs, gradient)))
 
 
 @contextlib.contextmanager

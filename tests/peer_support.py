@@ -13,11 +13,11 @@ from support import logits_of
 GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 
 
-def reference(name):
+def reference(name, dtype="float32", **options):
     import transformers
 
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype="float32", output_loading_info=True
+        name, dtype=dtype, attn_implementation="eager", output_loading_info=True, **options
     )
     assert not any(report[kind] for kind in ("missing_keys", "mismatched_keys"))
     return model.eval()
@@ -39,12 +39,17 @@ def their_loss_sum(model, ids, first_scored=1):
     ).item()
 
 
-def our_logits(tokens, job="no_job", **knobs):
-    experiment = hf.Pretrained(dtype="float32", mesh={"fsdp": -1}, **knobs)
+def open_pretrained(job="no_job", **knobs):
+    experiment = hf.Pretrained(**{"dtype": "float32", "mesh": {"fsdp": -1}} | knobs)
     session, weights = open_weights(
         experiment, Launch(job=Job(job), runtime=make_runtime(), started_at=time.time())
     )
-    return jax.jit(lambda params: logits_of(session.task.model, params, tokens))(weights.params)
+    return session.task.model, weights.params
+
+
+def our_logits(tokens, job="no_job", **knobs):
+    model, params = open_pretrained(job, **knobs)
+    return jax.jit(lambda params: logits_of(model, params, tokens))(params)
 
 
 def assert_close(ours, theirs):

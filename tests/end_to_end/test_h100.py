@@ -9,6 +9,7 @@ import re
 import subprocess
 
 import pytest
+from family_support import LARGEST, write_config
 from support import finish, start
 
 pytestmark = pytest.mark.h100
@@ -89,6 +90,43 @@ def test_lora_over_int4_on_very_long_rows(sound):
     knobs = SMALL | {"lora_rank": 8, "frozen_dtype": "int4", "seq_len": 32_768, "batch_size": 1}
     facts = sound("lm.Llama1B", 1, **knobs)
     assert facts["bytes"]["weights"] < facts["parameters"]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "reasons"),
+    [
+        ("gpt_oss", {"num_local_experts": 8}, []),
+        ("gemma3_text", {"sliding_window_pattern": 2}, []),
+        ("phi3", {}, []),
+        ("gemma2", {}, ["attention, since its scores", "paged attention, since its scores"]),
+        (
+            "deepseek_v3",
+            {"first_k_dense_replace": 1, "n_routed_experts": 16},
+            ["paged attention, since cuDNN needs keys and values apart"],
+        ),
+    ],
+)
+def test_each_kind_of_attention_is_fused_or_says_why_not(
+    driver, monkeypatch, name, changes, reasons
+):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(driver))
+    folder = write_config(LARGEST[name] | {"model_type": name, "num_hidden_layers": 2} | changes)
+    knobs = {"pretrained": folder, "seq_len": 8192, "mesh": {"fsdp": 4, "tensor": 2}}
+    facts, log = compiled("hf.Finetune", 8, **knobs, dtype="bfloat16", decode_context=16_384)
+    told = re.findall("No fused kernel for (.*)", log)
+    assert all(map(str.startswith, told, reasons, strict=True))
+    assert facts["compiler"] == "gpu" and facts["fits"] == {"h100": True}
+    assert (facts["custom_calls"].keys() >= ATTENTION) == (name != "gemma2")
+    assert ("__cudnn$fmhaSoftmax" in facts["decode"]["custom_calls"]) == (not reasons)
+    assert "rematerialization" not in log and not facts["data_dependent_branches"]
+    print(
+        "MEASURED",
+        name,
+        facts["peak_bytes"],
+        facts["bytes"],
+        facts["large_collective_bytes"],
+        facts["mfu_bound"],
+    )
 
 
 @pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="this machine has a driver")

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..core import trees
 from ..core.errors import UserError
-from ..models.families.common import Tensor
+from ..models.families.common import Family, Tensor
 from . import folder, heads
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -72,6 +72,8 @@ class Adapter:
 
     name: str
     config: Mapping[str, Any]
+    family: Family
+    """That of its base model."""
 
     @property
     def path(self) -> pathlib.Path:
@@ -121,7 +123,7 @@ class Adapter:
         filled up with zeros, and one with another scale has that multiplied in."""
         stored, summary, weights = self._read(), self.summary(tensors), {}
         rank = summary["lora_rank"]
-        for module, (down, up, scale) in self._pairs(tensors, stored).items():
+        for module, (down, up, scale) in self._pairs(tensors, stored, wanted).items():
             spare = 0, rank - len(down)
             weights[f"{module}.lora_a"] = np.pad(down, (spare, (0, 0)))
             weights[f"{module}.lora_b"] = np.pad(
@@ -144,16 +146,19 @@ class Adapter:
         try:
             with safetensors.safe_open(self.path, "numpy") as file:
                 return {
-                    name.removeprefix("base_model.model."): file.get_tensor(name).astype(np.float32)
+                    self.family.tensor_name(name.removeprefix("base_model.model.")): (
+                        file.get_tensor(name).astype(np.float32)
+                    )
                     for name in file.keys()  # noqa: SIM118
                 }
         except (OSError, safetensors.SafetensorError) as error:
             raise UserError(f"Cannot read {self.path}: {error}") from None
 
     def _pairs(
-        self, tensors: Sequence[Tensor], stored: dict[str, np.ndarray]
+        self, tensors: Sequence[Tensor], stored: dict[str, np.ndarray], wanted: Any = None
     ) -> dict[str, tuple[np.ndarray, np.ndarray, float]]:
-        """For each of our modules: A, B and their scale. Weights that the family fuses share A."""
+        """For each of our modules: A, B and their scale. Weights that the family fuses share A,
+        and given the `wanted` shapes, each has its own rows of B."""
         pairs, unused = {}, set(stored) - ({heads.HEAD.name} if self.labels else set())
         for tensor in tensors:
             theirs = tensor.name.removesuffix(".weight")
@@ -172,9 +177,10 @@ class Adapter:
                     f"{self.name}: {names[0]} does not have the rank that {CONFIG} says."
                 )
             scale = alpha / (math.sqrt(len(down)) if self.config.get("use_rslora") else len(down))
-            for ours, part in zip(
-                tensor.weights, np.array_split(up, len(tensor.weights)), strict=True
-            ):
+            parts = [up] * len(tensor.weights)
+            if wanted and len(up) == sum(tensor.sizes(wanted)):
+                parts = [up[outputs] for outputs in tensor.outputs(wanted)]
+            for ours, part in zip(tensor.weights, parts, strict=True):
                 pairs[ours.removesuffix(".kernel")] = down, part, scale
         if unused or not pairs:
             raise UserError(
@@ -185,9 +191,11 @@ class Adapter:
 
     def _setting(self, key: str, exceptions: str, module: str) -> Any:
         patterns = self.config.get(exceptions) or {}
+        renamed = (pair for pair in self.family.renamed if module.startswith(pair[1]))
+        names = [module, *(theirs + module.removeprefix(ours) for theirs, ours in renamed)]
         found = (
             value
             for pattern, value in patterns.items()
-            if re.fullmatch(rf"(.*\.)?({pattern})", module)
+            if any(re.fullmatch(rf"(.*\.)?({pattern})", name) for name in names)
         )
         return next(found, self.config.get(key, 8))

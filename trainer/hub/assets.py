@@ -13,7 +13,7 @@ from ..data.text.tokenizers import Spec, Tokenizer
 from ..models.config import Architecture
 from ..models.families import table as families
 from ..models.families.common import HubConfig
-from . import adapter, additions, folder
+from . import adapter, additions, folder, quantized_files
 from . import tokenizer as hub_tokenizer
 from .load import HubWeights
 
@@ -95,7 +95,8 @@ def pretrained_tokenizer(
             None,
         )
         if not (tokens := weights.adapter and weights.adapter.tokens):
-            return spec
+            rows = families.architecture_of(weights.config).vocab_size
+            return spec and hub_tokenizer.within_rows(spec, rows, weights.name)
         if not spec or max(tokens) >= (end := tokenizers.from_spec(spec).vocab_size):
             raise UserError(f"{names[0]}: no tokenizer has all of its trainable_token_indices.")
         first = end
@@ -122,6 +123,7 @@ def pretrained_weights(
         config = adapter.read_config(name)
         base = config["base_model_name_or_path"] if config else name
         written = folder.read_config(base)
+        quantized_files.check(written)
         assets.values |= {"adapter_config": config} if config else {}
         assets.values |= {
             "resolved_config": families.resolve(written),
@@ -136,7 +138,7 @@ def pretrained_weights(
         written,
         assets.values.get("generation_config", {}),
         skip,
-        config and adapter.Adapter(name, config),
+        config and adapter.Adapter(name, config, families.get_family(written["model_type"])),
         tokenizer.new_tokens if tokenizer else range(0),
         labels,
     )

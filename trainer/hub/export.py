@@ -36,7 +36,7 @@ def write_model(
 ) -> None:
     """`base` is the model that was fine-tuned, if any."""
     original = base.written_config if base else {}
-    config, (family, hub_config) = model.config, _express(model, original)
+    config, (_, hub_config) = model.config, _express(model, original)
     if config.lora_rank and dtype != "float32":
         _check_update_survives(weights, config.lora_scale, dtype)
     weights = lora.merged(lora.with_new_rows(weights, config.trained_tokens), config.lora_scale)
@@ -48,14 +48,17 @@ def write_model(
         return np.zeros(weights.get(f"{module}.kernel", weights.get(f"{module}.scale")).shape[0])  # type: ignore[union-attr]
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
-        listed = family.tensors(table.architecture_of(table.resolve(hub_config)))
+        written = table.get_family(hub_config["model_type"])
+        listed = written.tensors(table.architecture_of(table.resolve(hub_config)))
         if isinstance(model, Classifier):
             listed = [t for t in listed if t.weights != ("unembedding",)] + [heads.HEAD]
         for tensor in listed:
-            joined = np.concatenate([ours(name) for name in tensor.weights])
-            parts = joined if tensor.experts else [joined.T if tensor.transposed else joined]
-            for name, part in zip(tensor.names, parts, strict=True):
-                yield name, _narrowed(name, part, dtype)
+            joined = tensor.joined([ours(name) for name in tensor.weights])
+            joined = joined.mT if tensor.transposed else joined
+            for name, part in zip(
+                tensor.names, joined if tensor.experts else [joined], strict=True
+            ):
+                yield written.name_in_file(name), _narrowed(name, part, dtype)
 
     _write_shards(folder, tensors())
     tokens = _token_ids(tokenizer, original)
@@ -74,8 +77,14 @@ def write_adapter(
     dtype: str,
 ) -> None:
     config, family = model.config, base.family
-    if _express(model, base.written_config)[0] is not family:
+    found, hub_config = _express(model, base.written_config)
+    if found is not family:
         raise UserError(f"The model's layers are not those of {base.name}, so no adapter fits it.")
+    if hub_config["model_type"] != family.model_type:
+        raise UserError(
+            f"--export_adapter is not implemented for {family.model_type}, of which only the "
+            "language model is read. Export it merged, or export the base model and tune that."
+        )
     tensors, ranks = _adapter_tensors(family, config, weights)
     tables, tokens = lora.with_new_rows(weights, config.trained_tokens), config.trained_tokens
     if base.adapter and not set(base.adapter.tokens) <= set(tokens):
@@ -181,10 +190,12 @@ def _adapter_tensors(
         if not adapted:
             continue
         down = np.concatenate([weights[f"{module}.lora_a"] for module in adapted])
-        ups = {module: np.asarray(weights[f"{module}.lora_b"]) for module in adapted}
-        up = np.block([[ups[module] * (module == row) for module in adapted] for row in modules])
+        up = np.zeros((sum(tensor.sizes(weights)), len(adapted), config.lora_rank), np.float32)
+        for module, outputs in zip(modules, tensor.outputs(weights), strict=True):
+            if module in adapted:
+                up[outputs, adapted.index(module)] = weights[f"{module}.lora_b"]
         theirs = tensor.name.removesuffix(".weight")
-        for part, matrix in (("A", down), ("B", up)):
+        for part, matrix in (("A", down), ("B", up.reshape(len(up), -1))):
             tensors[f"base_model.model.{theirs}.lora_{part}.weight"] = np.ascontiguousarray(matrix)
         ranks[".".join(theirs.split(".")[-2:])] = len(down)
     if not tensors:

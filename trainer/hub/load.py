@@ -17,8 +17,9 @@ from ..core import console, files, trees
 from ..core.errors import UserError
 from ..models.families import table
 from ..models.families.common import Family, HubConfig, Tensor
-from . import folder, heads
+from . import folder, heads, quantized_files
 from .adapter import Adapter
+from .quantized_files import LazyTensor
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
 _READERS = 4
@@ -134,7 +135,7 @@ class HubWeights:
                     progress.advance()
                 return found
 
-    def _grown(self, old: np.ndarray, wanted: Any, given: np.ndarray | None) -> _InMemory:
+    def _grown(self, old: np.ndarray, wanted: Any, given: np.ndarray | None) -> LazyTensor:
         tokens = self.new_tokens
         grown = np.pad(old.astype(np.float32), ((0, wanted.shape[0] - len(old)), (0, 0)))
         if tokens:
@@ -143,7 +144,7 @@ class HubWeights:
             if max(own := self.adapter.tokens) >= len(grown) or given.shape != grown[own].shape:
                 raise UserError(f"{self.adapter.name}: its token rows do not fit the model.")
             grown[own] = given
-        return _InMemory(grown)
+        return LazyTensor(grown.__getitem__, list(grown.shape), "F32")
 
     def _split_tensors(self) -> tuple[list[Tensor], list[Tensor]]:
         """Those to read, and those to skip."""
@@ -160,7 +161,7 @@ class HubWeights:
         """Each tensor by its full name, still unread."""
         import safetensors
 
-        family, stored = self.family, {}
+        family, stored, left_out = self.family, {}, self.family.left_out(self.config)
         # A mapped file stays in memory once read, but only that way can a shard be read alone.
         backend = "pread" if jax.device_count() == 1 else "mmap"
         with contextlib.ExitStack() as stack:
@@ -171,11 +172,18 @@ class HubWeights:
                     )
                 except (OSError, safetensors.SafetensorError) as error:
                     raise UserError(f"Cannot read {path}: {error}") from None
-                for name in file.keys():  # noqa: SIM118
-                    if not re.search(family.buffers, name):
-                        bare = not name.startswith((family.base_prefix, "lm_head.", "score."))
-                        stored[family.base_prefix * bare + name] = file.get_slice(name)
-            yield stored
+                found: dict[str, Any] = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+                if any(tensor.get_dtype() == quantized_files.FP8 for tensor in found.values()):
+                    found |= quantized_files.fp8_tensors(path)
+                for in_file, tensor in found.items():
+                    name = family.tensor_name(in_file)
+                    bare = not name.startswith((family.base_prefix, "lm_head.", "score."))
+                    name = family.base_prefix * bare + name
+                    if start := next(filter(name.startswith, left_out), None):
+                        console.say_once(f"{self.name}: the tensors {start}* are left out.")
+                    elif not re.search(family.buffers, name):
+                        stored[name] = tensor
+            yield quantized_files.widened(stored, self.config)
 
     def _check(
         self, tensors: list[Tensor], stored: dict[str, Any], wanted: Mapping[str, Any]
@@ -186,8 +194,9 @@ class HubWeights:
             if names:
                 raise UserError(f"{self.name} {fault} tensors ({len(names)}): {sorted(names)[:5]}.")
         for tensor in tensors:
-            height, *rest = wanted[tensor.weights[0]].shape[bool(tensor.experts) :]
-            shape = [height * len(tensor.weights), *rest][:: -1 if tensor.transposed else 1]
+            shape = list(wanted[tensor.weights[0]].shape)
+            shape[tensor.output_axis] = sum(tensor.sizes(wanted))
+            shape = _as_stored(tensor, shape[bool(tensor.experts) :])
             for name in tensor.names:
                 found = stored[name]
                 if found.get_shape() != shape or found.get_dtype() not in _FLOATS:
@@ -197,20 +206,8 @@ class HubWeights:
                     )
 
 
-@dataclasses.dataclass
-class _InMemory:
-    """Stands for a tensor in a file."""
-
-    array: np.ndarray
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        return self.array[index]
-
-    def get_shape(self) -> list[int]:
-        return list(self.array.shape)
-
-    def get_dtype(self) -> str:
-        return "F32"
+def _as_stored[T](tensor: Tensor, by_axis: list[T]) -> list[T]:
+    return [*by_axis[:-2], *by_axis[:-3:-1]] if tensor.transposed else by_axis
 
 
 def _placed(read_shard: Callable[[Any], np.ndarray], target: Any) -> jax.Array:
@@ -222,17 +219,22 @@ def _placed(read_shard: Callable[[Any], np.ndarray], target: Any) -> jax.Array:
 
 
 def _read(tensor: Tensor, stored: Any, wanted: Mapping[str, Any]) -> dict[str, jax.Array]:
-    def read_weight(place: int, target: Any) -> jax.Array:
+    def read_weight(outputs: np.ndarray, target: Any) -> jax.Array:
         def read_shard(index: Any) -> np.ndarray:
             spans = [range(size)[part] for part, size in zip(index, target.shape, strict=True)]
             slices = [slice(span.start, span.stop) for span in spans]
+            axis = tensor.output_axis
+            own = outputs[slices[axis]]
+            slices[axis] = slice(int(own[0]), int(own[-1]) + 1)
             if tensor.experts:
-                parts = [stored[name][tuple(slices[1:])] for name in tensor.names[slices[0]]]
-                return np.stack(parts)
-            whole, shift = stored[tensor.name], place * target.shape[0]
-            slices[0] = slice(spans[0].start + shift, spans[0].stop + shift)
-            return whole[tuple(slices[::-1])].T if tensor.transposed else whole[tuple(slices)]
+                part = tuple(_as_stored(tensor, slices[1:]))
+                x = np.stack([stored[name][part] for name in tensor.names[slices[0]]])
+            else:
+                x = stored[tensor.name][tuple(_as_stored(tensor, slices))]
+            x = x.mT if tensor.transposed else x
+            return x if x.shape[axis] == len(own) else x.take(own - own[0], axis)
 
         return _placed(read_shard, target)
 
-    return {name: read_weight(place, wanted[name]) for place, name in enumerate(tensor.weights)}
+    places = zip(tensor.weights, tensor.outputs(wanted), strict=True)
+    return {name: read_weight(outputs, wanted[name]) for name, outputs in places}

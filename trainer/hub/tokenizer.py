@@ -55,6 +55,26 @@ def read(name: str, add_bos: bool | None, may_grow: bool = True) -> Spec | None:
     return spec
 
 
+def within_rows(spec: Spec, rows: int, name: str) -> Spec:
+    """Without special tokens for which the model has no rows, such as a text model's marker of
+    images. A tokenizer that is larger in any other way stays so, to be refused."""
+    core = json.loads(spec["files"]["tokenizer.json"])
+    beyond = [token for token in core["added_tokens"] if token["id"] >= rows]
+    if not beyond:
+        return spec
+    whole = from_spec(spec)
+    needed = {*whole.eos_ids, *whole.prefix}
+    if any(not token["special"] or token["id"] in needed for token in beyond):
+        return spec
+    core["added_tokens"] = [token for token in core["added_tokens"] if token not in beyond]
+    smaller = spec | {"files": spec["files"] | {"tokenizer.json": json.dumps(core)}}
+    if from_spec(smaller).vocab_size > rows:
+        return spec
+    texts = ", ".join(token["content"] for token in beyond)
+    console.say_once(f"{name} has no rows for these tokens, which are read as text: {texts:.200}")
+    return smaller
+
+
 def check_same_vocabulary(tokenizer: Tokenizer, name: str, model: str) -> None:
     """Refuses a tokenizer whose ids mean something else to the model. Added tokens may differ,
     as they do between a base model and its tuned version."""

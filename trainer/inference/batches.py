@@ -1,6 +1,6 @@
 """From spans of tokens to arrays. Those come in a few sizes, which bounds the compiled programs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,14 +26,29 @@ class Span(NamedTuple):
     """How many of the likeliest tokens in the place of each target are wanted too."""
     allowed: np.ndarray | None = None
     """In `generate`, a bit for each token that may be sampled, the lowest first."""
+    window_pages: Mapping[int, Sequence[int]] = {}
+    """Take the place of `pages` for layers with these windows. Any page will do before a window."""
+    total: int = 0
+    """In a prefill, the length of the whole sequence, for a model with `length_thresholds`."""
+
+    def pages_for(self, window: int | None) -> Sequence[int]:
+        return self.window_pages.get(window or 0, self.pages)
 
 
 class Batcher:
     """Pads spans to the few batch sizes that are compiled."""
 
     def __init__(
-        self, context: int, page_size: int, most_generated: int, skips_padding: bool = False
+        self,
+        context: int,
+        page_size: int,
+        most_generated: int,
+        skips_padding: bool = False,
+        windows: Sequence[int | None] = (None,),
+        with_totals: bool = False,
     ) -> None:
+        """`windows` has that of each pool."""
+        self._windows, self._with_totals = windows, with_totals
         on_cpu, self._page_size = target.current().is_cpu, page_size
         self.chunk = 16 if on_cpu else 128
         """Tokens in each row of a prefill."""
@@ -70,10 +85,15 @@ class Batcher:
 
     def arrays(self, spans: Sequence[Span], size: int, length: int) -> tuple[np.ndarray, Placement]:
         starts, lengths = padded([(span.start, len(span.tokens)) for span in spans], size, 2).T
-        table = padded([span.pages for span in spans], size, self._blocks * self._pages_in_block)
-        placement = Placement(
-            starts, lengths, table.reshape(size, self._blocks, -1), self._page_size
-        )
+
+        def table(window: int | None) -> np.ndarray:
+            rows, width = [x.pages_for(window) for x in spans], self._blocks * self._pages_in_block
+            return padded(rows, size, width).reshape(size, self._blocks, -1)
+
+        widest, *others = self._windows
+        tables = {window: table(window) for window in others if window}
+        totals = padded([(x.total,) for x in spans], size, 1)[:, 0] if self._with_totals else None
+        placement = Placement(starts, lengths, table(widest), self._page_size, tables, totals)
         return padded([span.tokens for span in spans], size, length), placement
 
 

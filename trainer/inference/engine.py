@@ -1,8 +1,9 @@
 """The device side of decoding: fixed-shape, donated state, and no notion of text or requests."""
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,10 +15,10 @@ from ..core.errors import UserError
 from ..core.protocols import TakesImages, Tree
 from ..kernels import tuning
 from ..kernels.quantized import scale_for
-from ..layers.stack import map_stores, stores_of
+from ..layers.stack import map_stores, stores_of, with_stores
 from ..models.decoder import Decoder, InputEmbeddings
 from .batches import Batcher, Span, padded
-from .capacity import pool_pages
+from .capacity import CacheLayout, Window
 from .runner import Pool
 from .sampling import Sampled, Slot, is_elaborate, make_slot
 from .settings import EngineSettings, Sampling
@@ -67,26 +68,40 @@ class Engine:
         self.image_tokens = model.image_tokens if isinstance(model, TakesImages) else 0
         self.image_shape = model.image_shape if isinstance(model, TakesImages) else None
         self._runner, self.params = for_decoding(model, params, mesh, settings, self.context)
-        most_generated = self.num_slots * (1 + settings.speculative_tokens)
+        self.length_thresholds = model.length_thresholds()
+        """A sequence that grows past one of these must be prefilled again, with its new `total`."""
+        self._kv_dtype = or_the_models(settings.kv_cache_dtype, model)
+        self._layout = CacheLayout(self._runner.cache_spec, self._kv_dtype, settings, self.context)
         self._batcher = Batcher(
-            self.context, self.page_size, most_generated, tuning.packs_weights(mesh.size)
+            self.context,
+            self.page_size,
+            self.num_slots * (1 + settings.speculative_tokens),
+            tuning.packs_weights(mesh.size),
+            self._layout.windows,
+            bool(self.length_thresholds),
         )
         self.prefill_row = self._batcher.chunk
         batches = 1 if serves else _PREFILLS_AT_ONCE
         self.prefill_tokens = settings.prefill_tokens or batches * self._batcher.most_prefilled
         """How many prompt tokens may come between two decoding steps."""
 
-        self._kv_dtype = or_the_models(settings.kv_cache_dtype, model)
         self._scales = map_stores(lambda store: None, self._runner.cache_spec)
         if self._kv_dtype == "int8_static":
             self._scales = self._calibrate(calibration_tokens)
-        self.first_pages, self.num_pages = pool_pages(
-            settings, self.context, self.page_bytes, mesh, serves
+        self.first_pages, self.num_pages = self._layout.choose_pages(
+            mesh, self._runner.pool_parts, serves
         )
+        self.pool_sizes = self._layout.pool_sizes(self.num_pages)
+        """The pages for the layers of each window, and under None for those without one."""
 
     @property
     def page_bytes(self) -> int:
-        return self.page_size * token_bytes(self._runner.cache_spec, self._kv_dtype)
+        return self._layout.page_bytes.total()
+
+    @property
+    def longest_sequence(self) -> int:
+        """The most tokens for which both the context and the pool have room."""
+        return min(self.context, self.pool_sizes[None] * self.page_size)
 
     def init_decode_state(self) -> DecodeState:
         slots = self._runner.new_slots(self._slot(_IDLE, (0, 0), (), 0), self.num_slots)
@@ -159,13 +174,15 @@ class Engine:
         """Returns once the devices have done all that was asked of this state."""
         jax.block_until_ready(state.pools)
 
-    def copy_pages(self, state: DecodeState, pairs: Sequence[tuple[int, int]]) -> DecodeState:
-        """Copies each pair's first page over its second."""
-        pools = self._with_room(state.pools, [Span((), 0, pair) for pair in pairs])
+    def copy_pages(
+        self, state: DecodeState, pairs: Sequence[tuple[int, int]], window: Window = None
+    ) -> DecodeState:
+        """Copies each pair's first page over its second, in the pool of that window."""
+        pools = self._grown(state.pools, window, max(map(max, pairs)))
         size = 4 ** math.ceil(math.log(len(pairs), 4))
-        idle = [(0, self.num_pages)] * (size - len(pairs))
+        idle = [(0, self.pool_sizes[window])] * (size - len(pairs))
         sources, targets = np.array([*pairs, *idle], np.int32).T
-        pools = [self._runner.copy_pages(pool, sources, targets) for pool in pools]
+        self._change(pools, window, lambda own: self._runner.copy_pages(own, sources, targets))
         return state._replace(pools=pools)
 
     def warm_up(self, state: DecodeState) -> DecodeState:
@@ -178,8 +195,9 @@ class Engine:
         for size, allowed, kind in itertools.product(self._batcher.generate_sizes, masks, kinds):
             spans = [Span((0,), 0, (0,), allowed=allowed)] * size
             state, _ = self.generate(state._replace(elaborate=kind), spans)
-        for power in range(math.ceil(math.log(self.num_slots, 4)) + 1):
-            state = self.copy_pages(state, [(0, 0)] * 4**power)
+        powers = range(math.ceil(math.log(self.num_slots, 4)) + 1)
+        for power, window in itertools.product(powers, self._layout.windows):
+            state = self.copy_pages(state, [(0, 0)] * 4**power, window)
         return jax.block_until_ready(state)
 
     def _masks(self, spans: Sequence[Span], rows: int) -> np.ndarray | None:
@@ -210,22 +228,48 @@ class Engine:
 
     def _new_pools(self, pages: int, dtype: str) -> list[Pool]:
         def new(spec: Any, scales: Any) -> Any:
-            shape = (spec.data.shape[0], pages, self.page_size, spec.size)
+            own = min(pages, self.pool_sizes[self._layout.window_of(spec)])
+            shape = (spec.data.shape[0], own, self.page_size, spec.size)
             return self._runner.new_store(shape, dtype, scales)
 
         return map_stores(new, self._runner.cache_spec, self._scales)
 
     def _with_room(self, pools: list[Pool], spans: Sequence[Span]) -> list[Pool]:
-        size = held = min(
-            (s.num_pages for s in stores_of(next(filter(None, pools), {}))), default=self.num_pages
-        )
-        needed = max((max(span.pages, default=0) for span in spans), default=0) + 1
-        while size < needed:
+        for window in self._layout.windows:
+            last = max((max(span.pages_for(window), default=0) for span in spans), default=0)
+            pools = self._grown(pools, window, last)
+        return pools
+
+    def _grown(self, pools: list[Pool], window: Window, last_page: int) -> list[Pool]:
+        if not (places := self._places.get(window)):
+            return pools
+        if last_page >= (most := self.pool_sizes[window]):
+            whose = f"for a window of {window}" if window else "of the engine"
+            raise UserError(f"Page {last_page} is outside the pool {whose}, which has {most}.")
+        block, [own, *_] = next(iter(places.items()))
+        size = held = stores_of(pools[block])[own].num_pages
+        while size <= last_page:
             size *= 4
         if size > held:
-            for index, pool in enumerate(pools):  # In place, to free each old layer in turn.
-                pools[index] = self._runner.grow(pool, min(size, self.num_pages))
+            self._change(pools, window, lambda own: self._runner.grow(own, min(size, most)))
         return pools
+
+    def _change(self, pools: list[Pool], window: Window, change: Callable[[Pool], Pool]) -> None:
+        """Replaces that window's stores. In place, to free each old layer in turn."""
+        for block, own in self._places.get(window, {}).items():
+            stores = dict(enumerate(stores_of(pools[block])))
+            stores |= zip(own, change([stores[place] for place in own]), strict=True)
+            pools[block] = with_stores(pools[block], stores.values())
+
+    @functools.cached_property
+    def _places(self) -> dict[Window, dict[int, list[int]]]:
+        """For each window, the blocks that have it, and which of their stores."""
+        places: dict[Window, dict[int, list[int]]] = {}
+        for block, spec in enumerate(self._runner.cache_spec):
+            for place, store in enumerate(stores_of(spec)):
+                own = places.setdefault(self._layout.window_of(store), {})
+                own.setdefault(block, []).append(place)
+        return places
 
     def _calibrate(self, tokens: Sequence[int]) -> list[Any]:
         """Scales for each channel, from the largest keys and values that `tokens` give."""
@@ -237,15 +281,10 @@ class Engine:
             Span(tokens[at : at + window], 0, range(n * each, (n + 1) * each))
             for n, at in enumerate(starts)
         ]
-        self.num_pages = each * len(spans)
-        pools = self._new_pools(self.num_pages, "float32")
+        self.pool_sizes = dict.fromkeys(self._layout.windows, each * len(spans))
+        pools = self._new_pools(each * len(spans), "float32")
         state, _ = self.prefill(DecodeState(pools, self._slot(_IDLE, (0, 0), (), 0)), spans)
         largest = jax.jit(
             lambda x: scale_for(abs(x).max((1, 2), keepdims=True) * _CALIBRATION_HEADROOM)
         )
         return map_stores(lambda store: largest(store.data), state.pools)
-
-
-def token_bytes(cache_spec: Tree, dtype: str) -> int:
-    """What the cache takes for one token."""
-    return max(1, sum(store.token_bytes(dtype) for store in stores_of(cache_spec)))

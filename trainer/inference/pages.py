@@ -63,6 +63,9 @@ class PagePool:
                 self._page_of[key] = page
                 self._keys_of.setdefault(page, []).append(key)
 
+    def knows(self, key: bytes) -> bool:
+        return key in self._page_of
+
     def look_up(self, keys: Sequence[bytes]) -> list[int]:
         """The pages of the longest remembered prefix."""
         pages = []

@@ -28,10 +28,9 @@ class ModelRunner:
         self._model, self._mesh, self._target = model, mesh, hardware
         self._waits = mesh.size > 1 and self._target.is_cpu
         self.cache_spec = model.cache_spec()
-        parts, whole = mesh.shape["tensor"], NamedSharding(mesh, PartitionSpec())
-        heads = [store.data.shape[0] for store in stack.stores_of(self.cache_spec)]
-        splits = parts > 1 and all(count % parts == 0 for count in heads)
-        pools = NamedSharding(mesh, PartitionSpec("tensor")) if splits else whole
+        self.pool_parts = pool_parts(self.cache_spec, mesh.shape["tensor"])
+        whole = NamedSharding(mesh, PartitionSpec())
+        pools = NamedSharding(mesh, PartitionSpec("tensor")) if self.pool_parts > 1 else whole
         self.pool_sharding = pools
         self.forward = self._compile(model.extend, (whole, pools), 1)
         self.embed_images = self._compile(self._embed_images, whole)
@@ -106,6 +105,12 @@ class ModelRunner:
 
     def _new_slots(self, slot: Slot, count: int) -> Slot:
         return jax.tree.map(lambda row: jnp.broadcast_to(row, (count, *row.shape)), slot)
+
+
+def pool_parts(cache_spec: Tree, tensor: int) -> int:
+    """Pools are split by heads along the `tensor` axis, unless one has too few."""
+    heads = (store.data.shape[0] for store in stack.stores_of(cache_spec))
+    return tensor if all(count % tensor == 0 for count in heads) else 1
 
 
 def runner_for(model: Decoder, mesh: Mesh) -> Any:

@@ -1,5 +1,6 @@
 """Continuous batching: which sequence gets a slot and pages, step by step. It holds no tensor."""
 
+import bisect
 import collections
 import dataclasses
 import itertools
@@ -13,8 +14,11 @@ from .engine import Engine
 from .grammar import Grammar
 from .pages import PagePool, page_keys
 from .settings import Sampling
+from .windows import Windows, pages_in_window
 
 _LOOK_UP_LENGTHS = (3, 2)
+Copies = dict[int | None, list[tuple[int, int]]]
+"""For the pool of each window, pairs of a page and the page that it is to be copied to."""
 
 
 class ContextExceeded(UserError):
@@ -47,6 +51,13 @@ class Generation:
     """When it last had a turn at that."""
     copy_from: list[int] = dataclasses.field(default_factory=list)
     """A page that it holds meanwhile, to copy its partial last page from."""
+    windows: Windows = dataclasses.field(default_factory=lambda: Windows({}))
+    page_keys: list[bytes] = dataclasses.field(default_factory=list)
+    """Of the tokens with which it was admitted."""
+    new_pages: int = 0
+    """How many pages of those no other sequence had."""
+    thresholds_passed: int = 0
+    """How many of the engine's `length_thresholds` lay below its length then."""
 
 
 @dataclasses.dataclass
@@ -72,7 +83,9 @@ class Scheduler:
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self.state = engine, engine.init_decode_state()
-        self.pool = PagePool(engine.num_pages, engine.first_pages)
+        pools = {w: PagePool(n, min(n, engine.first_pages)) for w, n in engine.pool_sizes.items()}
+        self.pool = pools[None]
+        self.window_pools = {window: pool for window, pool in pools.items() if window}
         self.waiting: collections.deque[Generation] = collections.deque()
         self.running: list[Generation] = []
         self.statistics = Statistics()
@@ -96,11 +109,12 @@ class Scheduler:
                 f"which leaves no room in the context of {engine.context}."
             )
         pages = self._pages_for(min(prompt_length + max_new_tokens, engine.context) - 1)
-        if pages > engine.num_pages:
-            raise UserError(
-                f"{prompt_length} prompt tokens and {max_new_tokens} new ones need {pages} pages "
-                f"of {engine.page_size} tokens, but the pool has {engine.num_pages} (num_pages)."
-            )
+        for window, size in engine.pool_sizes.items():
+            if (needed := self._held_at_once(pages, window)) > size:
+                raise UserError(
+                    f"{prompt_length} prompt tokens and {max_new_tokens} new ones need {needed} "
+                    f"pages of {engine.page_size} tokens, but the pool has {size} (num_pages)."
+                )
 
     def submit(self, generation: Generation, urgent: bool = False) -> None:
         """`urgent` is for the next part of work that was already running."""
@@ -134,6 +148,7 @@ class Scheduler:
                 item.pages,
                 item.slot or 0,
                 allowed=item.grammar.allowed() if item.grammar else None,
+                window_pages=item.windows.tables(),
             )
             for item, draft_tokens in batch
             for ahead, token in enumerate([item.tokens[-1], *draft_tokens])
@@ -165,6 +180,9 @@ class Scheduler:
                 self.statistics.draft_tokens_accepted += 1
             if item.finish_reason:
                 self._retire(item)
+            elif self._thresholds_passed(item) > item.thresholds_passed:
+                self._retire(item)
+                self.waiting.appendleft(item)
             else:
                 self._trim(item, len(item.tokens))
             advanced.append(item)
@@ -182,14 +200,23 @@ class Scheduler:
             item.finish_reason = "length"
 
     def _extend_or_preempt(self) -> None:
-        for item in [item for item in self.running if item.prefilled is None]:
-            while item.slot is not None and len(item.pages) < self._pages_for(len(item.tokens)):
-                if self.pool.available:
-                    item.pages.append(self.pool.take())
-                else:
-                    self.waiting.appendleft(self.running[-1])
-                    self._retire(self.running[-1])
-                    self.statistics.preemptions += 1
+        for item in list(self.running):
+            while item.slot is not None and not self._extend(item):
+                self.waiting.appendleft(self.running[-1])
+                self._retire(self.running[-1])
+                self.statistics.preemptions += 1
+
+    def _extend(self, item: Generation) -> bool:
+        """Returns whether it now has the pages to advance."""
+        if item.prefilled is None:
+            return self._cover(item, len(item.tokens)) == len(item.tokens)
+        return item.windows.cover(_room_to_advance(item)) == _room_to_advance(item)
+
+    def _cover(self, item: Generation, length: int) -> int:
+        """Takes pages for so many tokens, while there are any. Returns how many have room."""
+        while len(item.pages) < self._pages_for(length) and self.pool.available:
+            item.pages.append(self.pool.take())
+        return item.windows.cover(min(length, len(item.pages) * self.engine.page_size))
 
     def _admit(self) -> None:
         """Gives out slots and pages, first to the callers that have the fewest."""
@@ -213,25 +240,40 @@ class Scheduler:
 
     def _allocate(self, item: Generation) -> bool:
         """Returns whether the pool had room. Pages are shared even before they are filled."""
+        item.thresholds_passed = self._thresholds_passed(item)
         size, known, keys = self.engine.page_size, len(item.tokens) - 1, self._keys(item)
         found = [] if _must_score(item) else self.pool.look_up(keys)
         self.pool.hold(found)
         # A partial page will be written to, so it is copied, not shared.
         shared, partial = found[: known // size], found[known // size :]
-        needed = self._pages_for(known + bool(item.sampling.max_new_tokens)) - len(shared)
+        needed = self._pages_for(_room_to_start(item)) - len(shared)
         if needed > self.pool.available:
             self.pool.drop(partial)
             partial = []
         # Some room stays free for the running sequences, or the newcomer would yield at once.
-        if needed + cdiv(len(self.running), 2) > self.pool.available:
+        spare = cdiv(len(self.running), 2)
+        if needed + spare > self.pool.available or not self._windows_have_room(needed, spare):
             self.pool.drop(shared + partial)
             return False
         item.pages = shared + [self.pool.take() for _ in range(needed)]
-        item.prefilled, item.copy_from = 0, partial
+        item.prefilled, item.copy_from, item.page_keys, item.new_pages = 0, partial, keys, needed
+        item.windows = Windows(self.window_pools, size)
         self.pool.unfilled.update(item.pages[len(shared) : self._pages_for(known)])
         self.pool.remember(keys, item.pages)
         if _must_score(item):
             item.prompt_logprobs, item.prompt_top_logprobs = [], []
+        return True
+
+    def _windows_have_room(self, needed: int, spare: int) -> bool:
+        """Their pages are taken later, so those that other prefills have yet to take count too."""
+        for place, (window, pool) in enumerate(self.window_pools.items()):
+            promised = sum(
+                max(0, self._held_at_once(x.new_pages, window) - len(x.windows.each[place].held))
+                for x in self.running
+                if x.prefilled is not None
+            )
+            if self._held_at_once(needed, window) + promised + spare > pool.available:
+                return False
         return True
 
     def _prefill(self) -> None:
@@ -242,19 +284,24 @@ class Scheduler:
             rank[item] = ahead[item.caller], item.prefilled_at
             ahead[item.caller] += 1
         budget, row, spans = self.engine.prefill_tokens, self.engine.prefill_row, {}
-        copies: list[tuple[int, int]] = []
+        copies: Copies = collections.defaultdict(list)
         for item in sorted(rank, key=rank.__getitem__):
             start = self._skip_filled(item, copies)
             end = min(len(item.tokens) - 1, start + max(budget, 0))
+            wanted = min(end + 1, _room_to_start(item))
+            if (room := item.windows.cover(wanted)) < wanted:
+                end = room - 1
             if end > start or end == len(item.tokens) - 1:
                 spans[item] = _span(item, start, end)
                 budget -= round_up((end - start), row)
                 self._mark_filled(item, start, end)
-        if not spans:
-            return
-        self.state, scored = self.engine.prefill(self.state, list(spans.values()))
-        if copies:
-            self.state = self.engine.copy_pages(self.state, copies)
+        scored: Sequence[Any] = ()
+        if spans:
+            self.state, scored = self.engine.prefill(self.state, list(spans.values()))
+        for window, pairs in copies.items():
+            self.state = self.engine.copy_pages(self.state, pairs, window)
+        for item in rank:  # Not sooner, or a later span might take a page that this one reads.
+            item.windows.slide(item.prefilled or 0, _room_to_advance(item))
         for (item, span), rows in zip(spans.items(), scored, strict=True):
             if span.targets and item.prompt_logprobs is not None:
                 item.prompt_logprobs += [row[1] for row in rows]
@@ -262,16 +309,23 @@ class Scheduler:
             if item.prefilled == len(item.tokens) - 1:
                 self._start_decoding(item)
 
-    def _skip_filled(self, item: Generation, copies: list[tuple[int, int]]) -> int:
+    def _skip_filled(self, item: Generation, copies: Copies) -> int:
         """Where its prefill goes on: past the pages that other sequences have filled."""
         size, known, at = self.engine.page_size, len(item.tokens) - 1, item.prefilled or 0
         if _must_score(item):
             return at
-        while at // size < known // size and item.pages[at // size] not in self.pool.unfilled:
-            at = (at // size + 1) * size
-        if at // size == known // size and set(item.copy_from) - self.pool.unfilled:
-            copies.append((item.copy_from[0], item.pages[at // size]))
-            at = known
+        page = at // size
+        while page < known // size and item.pages[page] not in self.pool.unfilled:
+            page += 1
+        page = item.windows.skip(item.page_keys, at // size, page)
+        at = max(at, page * size)
+        if page == known // size and set(item.copy_from) - self.pool.unfilled:
+            in_windows = item.windows.copies(item.page_keys, _room_to_start(item))
+            if in_windows is not None:
+                copies[None].append((item.copy_from[0], item.pages[page]))
+                for window, pair in in_windows.items():
+                    copies[window].append(pair)
+                at = known
         self.statistics.reused += at - (item.prefilled or 0)
         item.prefilled = at
         return at
@@ -280,6 +334,7 @@ class Scheduler:
         size = self.engine.page_size
         last = len(item.pages) if end == len(item.tokens) - 1 else end // size
         self.pool.unfilled.difference_update(item.pages[start // size : last])
+        item.windows.remember(item.page_keys, start // size, last)
         self.statistics.prefilled += end - start
         item.prefilled, item.prefilled_at = end, next(self._turns)
 
@@ -297,21 +352,19 @@ class Scheduler:
     def _propose_draft(self, item: Generation) -> list[int]:
         """What followed the sequence's last tokens when they occurred before, as pages allow."""
         tokens = item.tokens
-        count = min(
-            self.engine.settings.speculative_tokens, self._length_limit(item) - len(tokens) - 1
-        )
+        ahead = self.engine.length_thresholds[item.thresholds_passed :]
+        longest = min(self._length_limit(item) - 1, *ahead[:1], self.engine.context)
+        count = min(self.engine.settings.speculative_tokens, longest - len(tokens))
         draft_tokens = _look_up(tokens, count) if count > 0 and not item.grammar else []
-        while (
-            len(item.pages) < self._pages_for(len(tokens) + len(draft_tokens))
-            and self.pool.available
-        ):
-            item.pages.append(self.pool.take())
-        return draft_tokens[: len(item.pages) * self.engine.page_size - len(tokens)]
+        if not draft_tokens:
+            return []
+        return draft_tokens[: self._cover(item, len(tokens) + len(draft_tokens)) - len(tokens)]
 
     def _retire(self, item: Generation) -> None:
         assert item.slot is not None
         if item.prefilled is None:
-            self.pool.remember(self._keys(item), item.pages)
+            self.pool.remember(keys := self._keys(item), item.pages)
+            item.windows.remember(keys, 0, len(keys))
         self.pool.drop(item.copy_from)
         self._trim(item, 0)
         self.state = self.engine.release(self.state, item.slot)
@@ -323,19 +376,38 @@ class Scheduler:
         keep = self._pages_for(length)
         self.pool.drop(item.pages[keep:])
         del item.pages[keep:]
+        item.windows.slide(length - 1, length)
 
     def _keys(self, item: Generation) -> list[bytes]:
         """The last token has not been through the model, so it is in no page."""
         if not self.engine.settings.prefix_cache:
             return []
         pixels = b"" if item.image is None else item.image.tobytes()
-        return page_keys(item.tokens[:-1], self.engine.page_size, pixels)
+        context = bytes([item.thresholds_passed]) + pixels
+        return page_keys(item.tokens[:-1], self.engine.page_size, context)
+
+    def _thresholds_passed(self, item: Generation) -> int:
+        return bisect.bisect_left(self.engine.length_thresholds, len(item.tokens))
+
+    def _held_at_once(self, pages: int, window: int | None) -> int:
+        """Of a sequence's pages, in the pool of that window."""
+        return min(pages, pages_in_window(window, self.engine.page_size)) if window else pages
 
     def _length_limit(self, item: Generation) -> int:
         return min(item.prompt_length + item.sampling.max_new_tokens, self.engine.context)
 
     def _pages_for(self, tokens: int) -> int:
         return cdiv(tokens, self.engine.page_size)
+
+
+def _room_to_start(item: Generation) -> int:
+    """The tokens that need a place in its pages before its first step."""
+    return len(item.tokens) - (not item.sampling.max_new_tokens)
+
+
+def _room_to_advance(item: Generation) -> int:
+    """The same for one more token of its prefill, which may be the last."""
+    return min((item.prefilled or 0) + 2, _room_to_start(item))
 
 
 def _must_score(item: Generation) -> bool:
@@ -354,6 +426,8 @@ def _span(item: Generation, start: int, end: int) -> Span:
         targets=item.tokens[start + 1 : end + 1] if _must_score(item) else None,
         image=item.image,
         top_count=item.sampling.top_logprobs,
+        window_pages=item.windows.tables(),
+        total=len(item.tokens),
     )
 
 

@@ -69,10 +69,11 @@ def _on_each_device(
 
     def run(*arrays: Any) -> jax.Array:
         qkv = (jnp.pad(x, [*spare, (0, 0), (0, 0)]) for x in arrays[:3])
-        return form.attention(*qkv, mask._replace(segment_ids=arrays[3]), scale, dtype)[:, :length]
+        own = mask._replace(segment_ids=arrays[3], sinks=arrays[4])
+        return form.attention(*qkv, own, scale, dtype)[:, :length]
 
-    inputs = spec, spec, spec, PartitionSpec(*tuple(spec)[:1])
-    return axes.per_device(run, inputs, spec)(query, key, value, segments)
+    inputs = spec, spec, spec, PartitionSpec(*tuple(spec)[:1]), PartitionSpec(*tuple(spec)[2:3])
+    return axes.per_device(run, inputs, spec)(query, key, value, segments, mask.sinks)
 
 
 def reference(
@@ -111,7 +112,7 @@ def _mix(
 ) -> jax.Array:
     """`query` and the result are [batch, kv_heads, positions, group, head_dim]."""
     batch, kv_heads, _, group, head_dim = query.shape
-    segment_ids, window, causal, prefix, bias = mask
+    segment_ids, window, causal, prefix = mask.segment_ids, mask.window, mask.causal, mask.prefix
     distance = positions[:, None] - jnp.arange(seen.start, seen.stop)
     visible = (((distance >= 0) | (not causal)) & (distance < (window or 2**30)))[None]
     if segment_ids is not None:
@@ -127,12 +128,17 @@ def _mix(
     queries = query.reshape(batch, kv_heads, -1, head_dim)
     # A sequence axis that does not divide the heads splits these queries instead.
     queries = constrain(queries, "batch", "whole_length_heads", "length", None)
-    scores = matmul("bhqd,bhkd->bhqk", queries, keys, dtype)
-    if bias is not None:
+    scores = mask.capped(matmul("bhqd,bhkd->bhqk", queries, keys, dtype))
+    if mask.bias is not None:
         added = mask.bias_at(distance).reshape(kv_heads, group, *distance.shape).swapaxes(1, 2)
         added = added.reshape(kv_heads, -1, distance.shape[1])
         scores += jnp.pad(added, ((0, 0), (0, 0), (scores.shape[-1] - added.shape[-1], 0)))
-    weights = _softmax(jnp.where(visible, scores, -1e30))
+    scores = jnp.where(visible, scores, -1e30)
+    if mask.sinks is None:
+        weights = _softmax(scores)
+    else:
+        sinks = jnp.tile(mask.sinks.reshape(kv_heads, group, 1), (batch, 1, len(positions), 1))
+        weights = _softmax(jnp.concatenate([scores, sinks], axis=-1))[..., :-1]
     return matmul("bhqk,bhkd->bhqd", weights, values, dtype).reshape(*query.shape[:-1], -1)
 
 

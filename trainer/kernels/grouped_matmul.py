@@ -24,7 +24,7 @@ from .quantized import ScaledMatrix, dequantized, is_quantized
 from .tpu import grouped_matmul as tpu
 
 Projection = Callable[[str, jax.Array], jax.Array]
-"""Maps each row through its own expert's matrix of that name."""
+"""Maps each row through its own expert's matrix of that name, and adds its bias if it has one."""
 Expert = Callable[[Projection, jax.Array, jax.Array], jax.Array]
 """From tokens [n, width] and gates [n, 1] to their experts' shares of the output."""
 
@@ -38,15 +38,17 @@ def mix_experts(
     gates: jax.Array,
     dtype: str,
 ) -> jax.Array:
-    """`weights` maps to stacks [experts, out, in], whose logical axes are in `names`. `x` is
-    [batch, time, width]; `choices` and `gates` are [batch, time, experts for each token]."""
+    """`weights` maps to stacks [experts, out, in], whose logical axes are in `names`. A stack whose
+    input no mesh axis splits may have a `{name}_bias`, [experts, out]. `x` is [batch, time, width];
+    `choices` and `gates` are [batch, time, experts for each token]."""
     count, narrow = _count(weights), tuning.transfer_dtype(dtype)
     splits = {name: axes.spec_of(w.shape, *names[name]) for name, w in weights.items()}
-    sizes = [w.shape[n] // axes.shards_of(splits[k], n) for k, w in weights.items() for n in (1, 2)]
+    stacks = {name: w for name, w in weights.items() if len(w.shape) == 3}
+    sizes = [w.shape[n] // axes.shards_of(splits[k], n) for k, w in stacks.items() for n in (1, 2)]
     form = target.fused_form("experts", {"cpu": cpu, "gpu": gpu, "tpu": tpu}, sizes, dtype)
 
     def usable(name: str, stack: Any) -> Any:
-        if isinstance(stack, ScaledMatrix) and not form:
+        if name not in stacks or (isinstance(stack, ScaledMatrix) and not form):
             return stack
         stored = (axis or "embed" for axis in names[name])
         return tuning.weight_for_transfer(dequantized(stack), dtype, *stored)
@@ -64,7 +66,10 @@ def mix_experts(
     )
 
     def with_one_expert(own: Tree, *inputs: jax.Array) -> jax.Array:
-        return expert(lambda name, rows: linear(rows, own[name], dtype), *inputs)
+        def through(name: str, rows: jax.Array) -> jax.Array:
+            return linear(rows, own[name], dtype) + own.get(f"{name}_bias", 0)
+
+        return expert(through, *inputs)
 
     def on_own_share(weights: Tree, ids: jax.Array, *arrays: jax.Array) -> jax.Array:
         x, choices, gates = (array.reshape(-1, array.shape[-1]) for array in arrays)
@@ -113,9 +118,12 @@ def _mix_at_once(
     by_token = pair_of_slot // choices.shape[1], slot_of_pair.reshape(choices.shape)
 
     def through(name: str, rows: jax.Array) -> jax.Array:
-        return form.grouped_matmul(
-            tuning.for_transfer(rows, dtype), weights[name], tiles, tile, dtype
-        )
+        y = form.grouped_matmul(tuning.for_transfer(rows, dtype), weights[name], tiles, tile, dtype)
+        if (bias := weights.get(f"{name}_bias")) is None:
+            return y
+        # An unused slot has no expert, so its gradient, which may be anything, is dropped.
+        owners = pairs.at[pair_of_slot[:, 0]].get(mode="fill", fill_value=count)
+        return y + bias.at[owners].get(mode="fill", fill_value=0).astype(y.dtype)
 
     gates = _gather(gates.reshape(-1, 1), pair_of_slot, slot_of_pair[:, None])
     return _gather(expert(through, _gather(x, *by_token), gates), *by_token[::-1])

@@ -19,6 +19,13 @@ class AttentionMask(NamedTuple):
     """Further keys and values, each [length, kv_heads, head_dim], that all positions see."""
     bias: jax.Array | None = None
     """[heads, 2n - 1]: what is added to a score, for each distance from 1 - n to n - 1."""
+    softcap: float | None = None
+    """Bounds the scores smoothly, before the bias."""
+    sinks: jax.Array | None = None
+    """[heads]: one more score in each softmax, unscaled, whose value is zero."""
+
+    def capped(self, scores: jax.Array) -> jax.Array:
+        return self.softcap * jnp.tanh(scores / self.softcap) if self.softcap else scores
 
     def bias_at(self, distance: jax.Array) -> jax.Array:
         """[heads, *distance.shape]."""

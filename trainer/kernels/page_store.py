@@ -21,6 +21,8 @@ class Store(struct.PyTreeNode):
     """[heads, pages, page_size, 1], for int8 with dynamic scales."""
     channel_scales: jax.Array | None = None
     """[heads, 1, 1, head_dim], for int8 with calibrated scales."""
+    window: int | None = struct.field(pytree_node=False, default=None)
+    """In a layer's declaration: how many of a sequence's last tokens it reads."""
 
     @classmethod
     def empty(cls, shape: tuple[int, ...], dtype: str, channel_scales: jax.Array | None) -> Self:

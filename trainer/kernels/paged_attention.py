@@ -1,7 +1,6 @@
 """Attention for decoding, over keys and values that lie in pages."""
 
-import functools
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +28,17 @@ class Placement(struct.PyTreeNode):
     page_table: Any
     """[rows, blocks, pages in a block]: the sequence's pages, in order."""
     page_size: int = struct.field(pytree_node=False)
+    window_tables: dict[int, Any] = struct.field(default_factory=dict)
+    """The tables of layers with these windows, whose pools are apart."""
+    totals: Any = None
+    """[rows]: the lengths of the sequences, if the rows may end before those do."""
+
+    def within(self, window: int | None) -> Self:
+        """For a layer with that window. The pages before it may be any sequence's."""
+        return self.replace(page_table=self.window_tables.get(window or 0, self.page_table))
+
+    def sequence_lengths(self) -> jax.Array:
+        return jnp.maximum(self.starts + self.lengths, 0 if self.totals is None else self.totals)
 
     @property
     def capacity(self) -> int:
@@ -64,7 +74,8 @@ def paged_attention(
     scale: float,
     dtype: str,
 ) -> jax.Array:
-    """`query` is [rows, time, heads, size]. The stores already hold these tokens."""
+    """`query` is [rows, time, heads, size]. The stores already hold these tokens. One store may
+    serve as both."""
     # On a TPU, a prefill's many queries share each copy of a page, and loops never leave the chip.
     forms = {"cpu": cpu, "gpu": gpu} | ({"tpu": tpu} if query.shape[1] == 1 else {})
     form = target.fused_form("paged attention", forms, query, keys, values, mask, dtype)
@@ -72,8 +83,13 @@ def paged_attention(
         return reference(query, keys, values, placement, mask, scale, dtype)
     pools = axes.spec_of(keys.data.shape, "heads")
     heads, whole = PartitionSpec(None, None, *tuple(pools)[:1]), PartitionSpec()
-    kernel = functools.partial(form.paged_attention, window=mask.window, scale=scale, dtype=dtype)
-    return axes.per_device(kernel, (heads, pools, pools, whole, whole, whole), heads)(
+
+    def kernel(sinks: Any, *arrays: Any) -> jax.Array:
+        return form.paged_attention(*arrays, mask._replace(sinks=sinks), scale, dtype)
+
+    inputs = PartitionSpec(*tuple(pools)[:1]), heads, pools, pools, whole, whole, whole
+    return axes.per_device(kernel, inputs, heads)(
+        mask.sinks,
         tuning.for_transfer(query, dtype),
         keys,
         values,
@@ -102,7 +118,7 @@ def reference(
 
     def add(carry: tuple[jax.Array, ...], key: Any, value: Any, visible: Any, bias: Any) -> Any:
         best, total, mixed = carry
-        scores = matmul("hrtgd,hrkd->hrtgk", query, key, dtype)
+        scores = mask.capped(matmul("hrtgd,hrkd->hrtgk", query, key, dtype))
         scores = jnp.where(visible, scores + bias, -1e30)
         new_best = jnp.maximum(best, scores.max(-1, keepdims=True))
         probs, fade = jnp.exp(scores - new_best), jnp.exp(best - new_best)
@@ -116,6 +132,11 @@ def reference(
         key, value = (
             x.read(table[:, index]).reshape(kv_heads, rows, block, -1) for x in (keys, values)
         )
+        if values is keys:  # Then a NaN that another sequence left is among the values too.
+            is_own = (index * block + jnp.arange(block) < ends[:, None]) & (
+                distance[:, 0] < (window or 2**30)
+            )
+            value = jnp.where(is_own[..., None], key, 0)
         visible = (distance >= 0) & (distance < (window or 2**30))
         return add(carry, key, value, visible[:, :, None], bias)
 
@@ -125,6 +146,8 @@ def reference(
         first = jnp.maximum(earliest - window + 1, 0) // block
     column = jnp.zeros((*query.shape[:-1], 1))
     carry = (column - 1e30, column, jnp.zeros((*query.shape[:-1], values.size)))
+    if mask.sinks is not None:
+        carry = (column + mask.sinks.reshape(kv_heads, 1, 1, -1, 1), column + 1, carry[2])
     if mask.prefix:  # It is the same for every sequence, so it takes no pages.
         key, value = (jnp.repeat(x.swapaxes(0, 1)[:, None], rows, axis=1) for x in mask.prefix)
         carry = add(carry, key, value, True, 0)

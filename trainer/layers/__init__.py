@@ -5,21 +5,25 @@ from .block import Block
 from .cache import attend, extend_cache
 from .context import Context
 from .dropout import dropout
+from .latent_attention import LatentAttention
 from .linear import Linear, weight
 from .mlp import Mlp
 from .moe import MoE
 from .norm import Norm
-from .rope import Rope
+from .rope import LongRope, Rope, Yarn
 
 __all__ = [
     "Attention",
     "Block",
     "Context",
+    "LatentAttention",
     "Linear",
+    "LongRope",
     "Mlp",
     "MoE",
     "Norm",
     "Rope",
+    "Yarn",
     "attend",
     "dropout",
     "extend_cache",

@@ -30,6 +30,10 @@ class Attention(nn.Module):
     key_norm: nn.Module | None = None
     qkv_bias: bool = False
     out_bias: bool = False
+    softcap: float | None = None
+    """Bounds the scores smoothly, as cap * tanh(scores / cap)."""
+    use_sinks: bool = False
+    """Gives each head a learned score that takes a share of its softmax, and adds nothing."""
 
     @nn.compact
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
@@ -47,18 +51,28 @@ class Attention(nn.Module):
         if self.rope:
             rotation = context.rotation(self.rope, self.head_dim)
             query, key = rotate(query, rotation), rotate(key, rotation)
-        length = context.placement.capacity if context.placement else x.shape[1]
-        mask = AttentionMask(
-            None, self.window, self.causal, self._prefix(context), self._bias(length)
-        )
-        y = attend(self, query, key, value, context, mask, self.scale)
-        y = constrain(y, "batch", "length", "heads", None).reshape(*x.shape[:2], -1)
-        return Linear(x.shape[-1], ("heads", "embed"), self.out_bias, name="out")(y)
+        y = attend(self, query, key, value, context, self._mask(x, context), self.scale)
+        return self._output(y, x.shape[-1])
 
     def position_bias(self, distance: jax.Array) -> jax.Array | None:
         """Override it to add to the scores. `distance`, [n], is a query's position less a key's;
         the result is [num_heads, n]. It may create parameters."""
         return None
+
+    def _mask(self, x: jax.Array, context: Context) -> AttentionMask:
+        sinks = weight(self, "sinks", (self.num_heads,), ("heads",)) if self.use_sinks else None
+        return AttentionMask(
+            window=self.window,
+            causal=self.causal,
+            prefix=self._prefix(context),
+            bias=self._bias(context.placement.capacity if context.placement else x.shape[1]),
+            softcap=self.softcap,
+            sinks=None if sinks is None else jnp.float32(sinks),
+        )
+
+    def _output(self, y: jax.Array, width: int) -> jax.Array:
+        y = constrain(y, "batch", "length", "heads", None).reshape(*y.shape[:2], -1)
+        return Linear(width, ("heads", "embed"), self.out_bias, name="out")(y)
 
     def _bias(self, length: int) -> jax.Array | None:
         if type(self).position_bias is Attention.position_bias:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 
 from ..kernels.paged_attention import Placement
@@ -56,7 +57,21 @@ class Context(struct.PyTreeNode):
 
     def rotation(self, rope: Rope, head_dim: int) -> Rotation:
         """The cosines and sines for these positions."""
-        return self.rotations.get(repr((rope, head_dim))) or rope.rotation(self.positions, head_dim)
+        if shared := self.rotations.get(repr((rope, head_dim))):
+            return shared
+        lengths = self.sequence_lengths() if rope.depends_on_length else None
+        return rope.rotation(self.positions, head_dim, lengths)
+
+    def sequence_lengths(self) -> jax.Array:
+        """For each token, that of its own sequence, without padding and packed neighbours."""
+        if self.placement:
+            return self.placement.sequence_lengths()[:, None]
+        ends, ids = self.positions + 1, self.segment_ids
+        if ids is None:
+            return (ends if self.real is None else ends * self.real).max(1, keepdims=True)
+        runs = jnp.cumsum(jnp.diff(ids, prepend=ids[:, :1]) != 0, axis=1)
+        longest = jax.vmap(lambda own, run: jax.ops.segment_max(own, run, len(run))[run])
+        return longest(jnp.broadcast_to(ends, runs.shape), runs)
 
     def with_rotation(self, rope: Rope, head_dim: int) -> Self:
         """Computes them once for all layers."""

@@ -28,7 +28,7 @@ class Linear(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         options, width, (inputs, outputs) = current_context().options, x.shape[-1], self.axes
-        dtype, std, rank = self.dtype or options.dtype, self.init_std, options.lora_rank
+        dtype, std = self.dtype or options.dtype, self.init_std
         if std is None:
             std = options.output_std if outputs == "embed" else options.init_std
         kernel = matrix(self, "kernel", (self.features, width), (outputs, inputs), std)
@@ -37,13 +37,24 @@ class Linear(nn.Module):
             "default" if self.dtype else options.precision,
         )
         y = project(x, kernel, dtype, precision, placement and placement.lengths)
-        if rank and (options.lora_targets is None or self.name in options.lora_targets):
-            down = weight(self, "lora_a", (rank, width), (None, inputs), (3 * width) ** -0.5)
-            up = weight(self, "lora_b", (self.features, rank), (outputs, None))
+        if adapter := adapter_of(self, (self.features, width), (outputs, inputs)):
+            down, up = adapter
             y += project(project(x, down, dtype) * options.lora_scale, up, dtype)
         if self.use_bias:
             y += weight(self, "bias", (self.features,), (outputs,)).astype(y.dtype)
         return checkpoint_name(tuning.for_transfer(y, dtype), PRODUCT)
+
+
+def adapter_of(
+    module: nn.Module, shape: tuple[int, int], axes: tuple[str | None, str | None]
+) -> tuple[jax.Array, jax.Array] | None:
+    """LoRA's A and B for the module's matrix, [out, in], if the module is among the targets."""
+    options = current_context().options
+    rank, targets, (features, width) = options.lora_rank, options.lora_targets, shape
+    if not rank or (targets is not None and module.name not in targets):
+        return None
+    down = weight(module, "lora_a", (rank, width), (None, axes[1]), (3 * width) ** -0.5)
+    return down, weight(module, "lora_b", (features, rank), (axes[0], None))
 
 
 def shared_input(x: jax.Array) -> jax.Array:

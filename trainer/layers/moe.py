@@ -13,7 +13,7 @@ from .linear import matrix, weight
 
 class MoE(nn.Module):
     """From [batch, time, width] to the same. Each token takes its likeliest experts, which are
-    MLPs without biases. No token is dropped."""
+    MLPs. No token is dropped. A subclass may override `route` and `activate`."""
 
     hidden_dim: int
     num_experts: int
@@ -22,6 +22,10 @@ class MoE(nn.Module):
     gated: bool = True
     normalize_gates: bool = True
     """Whether the chosen experts' probabilities are scaled to add up to 1."""
+    use_bias: bool = False
+    """In the router and in the experts."""
+    shared: nn.Module | None = None
+    """An MLP that every token takes as well."""
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -29,11 +33,10 @@ class MoE(nn.Module):
         options, count, width = context.options, self.num_experts, x.shape[-1]
         # Always in float32, since rounding would change which experts are chosen.
         router = weight(self, "router", (count, width), (None, "embed"), width**-0.5)
-        probs = jax.nn.softmax(linear(x, router, "float32"))
-        chosen = _largest(probs, self.experts_per_token)
-        gates = (chosen * probs[..., None, :]).sum(-1)
-        if self.normalize_gates:
-            gates /= gates.sum(-1, keepdims=True)
+        logits = linear(x, router, "float32")
+        if self.use_bias:
+            logits += weight(self, "router_bias", (count,))
+        probs, chosen, gates = self.route(logits)
         real = jnp.ones(x.shape[:2]) if context.real is None else context.real
         for name, value in _router_metrics(probs, chosen, real).items():
             self.sow("row_metrics", name, value)
@@ -43,22 +46,45 @@ class MoE(nn.Module):
         down = (count, width, self.hidden_dim), ("experts", "embed", "mlp"), options.output_std
         weights = {name: matrix(self, f"{name}_kernel", *up) for name in ups}
         weights["down"] = matrix(self, "down_kernel", *down)
-        axes = dict.fromkeys(ups, ("experts", "mlp", None)) | {"down": ("experts", None, "mlp")}
-        activation = self.activation
+        axes: dict[str, tuple[str | None, ...]] = dict.fromkeys(ups, ("experts", "mlp", None))
+        axes["down"] = "experts", None, "mlp"
+        for name in (f"{name}_bias" for name in ups if self.use_bias):
+            axes[name] = "experts", "mlp"
+            weights[name] = weight(self, name, (count, self.hidden_dim), axes[name])
+        unbound = self.clone(parent=None)
 
         def expert(through: Projection, x: jax.Array, gate: jax.Array) -> jax.Array:
-            y = activate(activation, *(through(name, x) for name in ups))
-            return through("down", y * gate)
+            return through("down", unbound.activate(*(through(name, x) for name in ups)) * gate)
 
-        return mix_experts(expert, weights, axes, x, chosen.argmax(-1), gates, options.dtype)
+        y = mix_experts(expert, weights, axes, x, chosen.argmax(-1), gates, options.dtype)
+        if self.use_bias:  # Added here, it counts once however the experts are split.
+            bias = weight(self, "down_bias", (count, width), (None, "embed"))
+            y += linear((chosen * gates[..., None]).sum(-2), bias.T, options.dtype).astype(y.dtype)
+        return y + self.shared(x) if self.shared else y
+
+    def route(self, logits: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """From [..., experts]: the probabilities by which balance is measured, the choices as
+        `top_one_hot` gives them, and the choices' weights. It may create parameters."""
+        probs = jax.nn.softmax(logits)
+        chosen = top_one_hot(probs, self.experts_per_token)
+        return probs, chosen, self.gates(probs, chosen)
+
+    def gates(self, scores: jax.Array, chosen: jax.Array) -> jax.Array:
+        gates = (chosen * scores[..., None, :]).sum(-1)
+        return gates / (gates.sum(-1, keepdims=True) + 1e-20) if self.normalize_gates else gates
+
+    @nn.nowrap
+    def activate(self, *projections: jax.Array) -> jax.Array:
+        """What an expert makes of its `gate`, if it has one, and its `up`."""
+        return activate(self.activation, *projections)
 
 
-def _largest(probs: jax.Array, count: int) -> jax.Array:
+def top_one_hot(scores: jax.Array, count: int) -> jax.Array:
     """One-hot, [..., count, experts]. Unlike `top_k`, the compiler can split this by rows."""
     chosen = []
     for _ in range(count):
-        chosen.append(jax.nn.one_hot(probs.argmax(-1), probs.shape[-1], dtype=bool))
-        probs = jnp.where(chosen[-1], -1, probs)
+        chosen.append(jax.nn.one_hot(scores.argmax(-1), scores.shape[-1], dtype=bool))
+        scores = jnp.where(chosen[-1], -jnp.inf, scores)
     return jnp.stack(chosen, axis=-2)
 
 

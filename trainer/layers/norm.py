@@ -13,10 +13,14 @@ class Norm(nn.Module):
     centered: bool = False
     epsilon: float = 1e-5
     use_bias: bool = False
+    scale_offset: float = 0.0
+    """Is added to the stored scale."""
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         shape = x.shape[-1:]
-        scale = weight(self, "scale", shape, (None,), mean=1.0)
+        scale = weight(self, "scale", shape, (None,), mean=1.0 - self.scale_offset)
+        if self.scale_offset:
+            scale = scale.astype("float32") + self.scale_offset
         bias = weight(self, "bias", shape, (None,)) if self.use_bias else None
         return norm(x, scale, bias, self.centered, self.epsilon)

@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -97,6 +97,12 @@ def map_stores(change: Callable[..., Any], cache: Tree, *others: Tree) -> Tree:
 
 def stores_of(cache: Tree) -> list[Store]:
     return jax.tree.leaves(cache, is_leaf=lambda node: isinstance(node, Store))
+
+
+def with_stores(cache: Tree, stores: Iterable[Store]) -> Tree:
+    """The inverse of `stores_of`."""
+    given = iter(stores)
+    return map_stores(lambda _: next(given), cache)
 
 
 def run_blocks(

@@ -33,13 +33,18 @@ class Architecture:
     """Without it, positions are learned."""
     norm: str = "layer"
     norm_epsilon: float = 1e-5
+    norm_scale_offset: float = 0.0
+    """Is added to each norm's stored scale."""
     activation: str = "gelu_tanh"
     gated_mlp: bool = False
     qk_norm: bool = False
     biases: tuple[str, ...] = ()
     """Which of `qkv`, `out`, `mlp` and `norm` have a bias."""
     tie_embeddings: bool = True
+    embedding_scale: float = 1.0
     sliding_window: int | None = None
+    global_layers: tuple[int, ...] = ()
+    """The indices of the layers that have no window although others do."""
     causal: bool = True
     num_experts: int = 0
     """With any, each MLP is a mixture of so many, of `mlp_dim` each and without biases."""
@@ -64,8 +69,18 @@ class Architecture:
                 f"experts_per_token ({self.experts_per_token}) exceeds "
                 f"num_experts ({self.num_experts})."
             )
-        if self.rope and self.head_dim % 2:
+        if self.rope and (self.rope.rotary_dim or self.head_dim) % 2:
             raise UserError(f"RoPE needs an even model_dim / num_heads, not {self.head_dim}.")
+
+    def attention_weights(self) -> int:
+        """In the matrices of one layer."""
+        return 2 * (self.num_heads + self.num_kv_heads) * self.head_dim * self.model_dim
+
+    def mlp_weights(self, index: int) -> int:
+        """Those of that layer that one token uses."""
+        each = (2 + self.gated_mlp) * self.mlp_dim
+        used = each * self.experts_per_token + self.num_experts if self.num_experts else each
+        return used * self.model_dim
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -97,8 +112,10 @@ class DecoderConfig:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "lora_targets", tuple(self.lora_targets))
-        count = self.architecture.num_layers
-        blocks = tuple(self.blocks or [_built(block_config(self.architecture))] * count)
+        arch = self.architecture
+        blocks = tuple(
+            self.blocks or (_built(block_config(arch, n)) for n in range(arch.num_layers))
+        )
         object.__setattr__(self, "blocks", blocks)
         for index, block in enumerate(blocks):
             _check_block(index, block)
@@ -152,10 +169,13 @@ class DecoderConfig:
 
 def norm_config(arch: Architecture) -> fdl.Config:
     centered, use_bias = arch.norm == "layer", "norm" in arch.biases
-    return fdl.Config(Norm, centered=centered, epsilon=arch.norm_epsilon, use_bias=use_bias)
+    norm = fdl.Config(Norm, centered=centered, epsilon=arch.norm_epsilon, use_bias=use_bias)
+    if arch.norm_scale_offset:
+        norm.scale_offset = arch.norm_scale_offset
+    return norm
 
 
-def block_config(arch: Architecture) -> fdl.Config:
+def block_config(arch: Architecture, index: int = 0) -> fdl.Config:
     """The block that an architecture describes."""
     attention = fdl.Config(
         Attention,
@@ -163,7 +183,7 @@ def block_config(arch: Architecture) -> fdl.Config:
         num_kv_heads=arch.num_kv_heads,
         head_dim=arch.head_dim,
         rope=arch.rope,
-        window=arch.sliding_window,
+        window=None if index in arch.global_layers else arch.sliding_window,
         causal=arch.causal,
         qkv_bias="qkv" in arch.biases,
         out_bias="out" in arch.biases,

@@ -8,11 +8,8 @@ _LOSS_CHUNK_TOKENS = 8192
 
 def flops_per_token(arch: Architecture, length: int) -> float:
     """In training: 6 for each weight that a token uses, plus attention."""
-    attention = 2 * (arch.num_heads + arch.num_kv_heads) * arch.head_dim
-    mlp = (2 + arch.gated_mlp) * arch.mlp_dim
-    if arch.num_experts:
-        mlp = mlp * arch.experts_per_token + arch.num_experts
-    weights = arch.model_dim * (arch.num_layers * (attention + mlp) + arch.vocab_size)
+    weights = arch.model_dim * arch.vocab_size + arch.num_layers * arch.attention_weights()
+    weights += sum(map(arch.mlp_weights, range(arch.num_layers)))
     return 6.0 * weights + 12 * arch.num_layers * arch.num_heads * arch.head_dim * length
 
 
@@ -39,7 +36,7 @@ def step_bytes(config: DecoderConfig, length: int, load: Load, scans: bool) -> d
 
     mlp = (2 + arch.gated_mlp) * arch.mlp_dim * max(1, arch.num_experts / experts)
     is_gathered = sizes["fsdp"] * experts * sizes["sequence"] * stages > 1
-    block_weights = narrow * width * (heads + mlp) / tensor
+    block_weights = narrow * (arch.attention_weights() + width * mlp) / tensor
     block = tokens / parts * narrow * (1.5 * everything + 2.5 * routed + length / 8)
     block += block_weights * (3 if is_gathered else 1)
     logits = min(tokens / stages, _LOSS_CHUNK_TOKENS * tensor) * (4 + narrow)

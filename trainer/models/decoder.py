@@ -92,6 +92,7 @@ class Decoder(nn.Module):
 
     def embed_tokens(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
         x = look_up(self.token_table, tokens, "vocab", self.config.dtype)
+        x *= self.config.architecture.embedding_scale
         if self.config.architecture.rope is None:
             x += look_up(self.position_table, positions, None, "float32")
         return x
@@ -350,6 +351,12 @@ class Decoder(nn.Module):
                     "meshloop.layers.attend, or keep what it needs with extend_cache."
                 )
         return specs
+
+    @nn.nowrap
+    def length_thresholds(self) -> list[int]:
+        """The lengths past which all that a sequence has cached must be computed again."""
+        ropes = (attention.rope for attention in self.config.layers_of(Attention))
+        return sorted({rope.threshold for rope in ropes if rope and rope.threshold})
 
     @nn.nowrap
     def for_decoding(self, context: int, merged: bool) -> Self:

@@ -12,12 +12,11 @@ from ..backends.base import bytes_on_a_device
 from ..backends.spmd import SpmdBackend
 from ..config.experiment import Experiment
 from ..core import trees
-from ..core.arithmetic import cdiv
 from ..core.errors import UserError
 from ..core.protocols import Batch, Tree
-from ..inference import capacity, engine, weights
+from ..inference import capacity, weights
 from ..inference.batches import Batcher, Span
-from ..inference.runner import runner_for
+from ..inference.runner import pool_parts, runner_for
 from ..inference.settings import EngineSettings, values_of
 from ..job.memory import StepPlan
 from ..job.session import Session, first_row
@@ -75,10 +74,10 @@ class JobPlan:
         """The decode slots, their context, and the KV cache on a device if all are full."""
         if not self._can_decode():
             return None
-        settings = self._settings
-        tokens = (settings.num_pages or 0) * settings.page_size
-        size = (tokens or settings.decode_slots * self._context) * self._token_bytes
-        return settings.decode_slots, self._context, size // self.backend.sizes["tensor"]
+        settings, cache = self._settings, self._cache_layout
+        parts = pool_parts(self.model.cache_spec(), self.backend.sizes["tensor"])
+        size = cache.bytes(settings.num_pages or cache.enough)
+        return settings.decode_slots, self._context, size // parts
 
     def traced_training(self, plan: StepPlan) -> Any:
         assert self.data
@@ -106,18 +105,18 @@ class JobPlan:
         form = weights.weight_form(model, layout, settings)
         params = weights.converted(model, layout, functools.partial(_converted, model, form))
         runner = runner_for(model.for_decoding(self._context, form == "merged"), mesh)
-        free = (memory - bytes_on_a_device(params)) * backend.sizes["tensor"]
-        enough = settings.decode_slots * cdiv(self._context, settings.page_size)
-        page_bytes = self._token_bytes * settings.page_size
-        pages = settings.num_pages or capacity.default_pages(enough, page_bytes, free)
+        free, cache = (memory - bytes_on_a_device(params)) * runner.pool_parts, self._cache_layout
+        pages = cache.pool_sizes(settings.num_pages or cache.default_pages(free))
 
         def pool(spec: Store) -> Store:
-            shape = spec.data.shape[0], pages, settings.page_size, spec.size
+            shape = spec.data.shape[0], pages[cache.window_of(spec)], settings.page_size, spec.size
             scales = np.ones((shape[0], 1, 1, shape[3]), np.float32)
             store = jax.eval_shape(lambda: Store.empty(shape, self._cache_dtype, scales))  # type: ignore[arg-type]
             return jax.tree.map(lambda x: _abstract(x, runner.pool_sharding), store)
 
-        batcher = Batcher(self._context, settings.page_size, settings.decode_slots)
+        batcher = Batcher(
+            self._context, settings.page_size, settings.decode_slots, windows=cache.windows
+        )
         inputs = batcher.arrays([Span((0,), 0, (0,))], settings.decode_slots, 1)
         inputs = jax.tree.map(lambda x: _abstract(x, backend.replicated), inputs)
         return runner.forward.trace(params, map_stores(pool, runner.cache_spec), *inputs, None)
@@ -131,8 +130,9 @@ class JobPlan:
         return weights.or_the_models(self._settings.kv_cache_dtype, self.model)
 
     @property
-    def _token_bytes(self) -> int:
-        return engine.token_bytes(self.model.cache_spec(), self._cache_dtype)
+    def _cache_layout(self) -> capacity.CacheLayout:
+        spec = self.model.cache_spec()
+        return capacity.CacheLayout(spec, self._cache_dtype, self._settings, self._context)
 
     def _can_decode(self) -> bool:
         try:

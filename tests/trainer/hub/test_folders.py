@@ -114,13 +114,12 @@ def test_a_tokenizer_with_another_vocabulary_is_refused():
     assert loss_of(model, tokenizer=same) == loss_of(model)
 
 
-def test_windows_that_differ_by_layer_are_refused():
+def test_windows_may_differ_by_layer():
     kinds = ["full_attention", "sliding_attention"]
     model = write_model(
         model_type="mistral", num_hidden_layers=2, sliding_window=4, layer_types=kinds
     )
-    with pytest.raises(UserError, match="layer_types"):
-        loss_of(model)
+    assert [x.attention.window for x in hf.Pretrained(pretrained=model).blocks()] == [None, 4]
 
 
 def test_tied_embeddings_may_be_stored_as_the_head_alone():

@@ -74,7 +74,7 @@ def test_a_fine_tuned_job_no_longer_needs_its_source(folder):
     ("change", "complaint"),
     [
         ({"model_type": "gemma"}, "implements gpt2, llama"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "RoPE scaling to 'yarn'"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "RoPE scaling to 'proportional'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE scaling to 'dynamic'"),
         ({"hidden_act": "mish"}, "activation to 'mish'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

@@ -9,6 +9,7 @@ import pytest
 from meshloop.trainer.inference.sampling import Sampled
 from meshloop.trainer.inference.scheduler import Generation, Scheduler
 from meshloop.trainer.inference.settings import EngineSettings, Sampling
+from meshloop.trainer.inference.windows import pages_in_window
 
 
 def next_token(tokens):
@@ -20,12 +21,18 @@ class ListEngine:
 
     context, prefill_row = 64, 1
 
-    def __init__(self, settings):
+    def __init__(self, settings, windows=None, length_thresholds=()):
+        """`windows` has the size of each one's pool."""
         self.settings, self.num_slots = settings, settings.decode_slots
         self.page_size, self.num_pages = settings.page_size, settings.num_pages
         self.prefill_tokens = settings.prefill_tokens or 512
         self.first_pages = self.num_pages // 2 + 1
-        self.pages = [[9] * self.page_size for _ in range(self.num_pages)]
+        self.pool_sizes = {None: self.num_pages} | (windows or {})
+        self.length_thresholds = length_thresholds
+        self.pools = {
+            window: [[None] * self.page_size for _ in range(size)]
+            for window, size in self.pool_sizes.items()
+        }
 
     def init_decode_state(self):
         return frozenset()
@@ -34,19 +41,33 @@ class ListEngine:
         pass
 
     def _write(self, span):
+        """Each pool gets every token with a digest of all before it. Returns the whole sequence."""
+        length = max(span.total, span.start + len(span.tokens))
+        passed = sum(length > threshold for threshold in self.length_thresholds)
+        entries = self._read(span, None, 0, span.start)
         for position, token in enumerate(span.tokens, span.start):
-            self.pages[span.pages[position // self.page_size]][position % self.page_size] = token
+            entries.append((token, hash((*entries[-1:], token)), passed))
+            for window, pool in self.pools.items():
+                page, offset = divmod(position, self.page_size)
+                pool[span.pages_for(window)[page]][offset] = entries[-1]
+                first = max(0, position - window + 1) if window else position
+                assert self._read(span, window, first, position + 1) == entries[first:]
+        assert all(entry[2] == passed for entry in entries)
+        return [entry[0] for entry in entries]
+
+    def _read(self, span, window, start, stop):
+        places = (divmod(position, self.page_size) for position in range(start, stop))
+        return [self.pools[window][span.pages_for(window)[page]][at] for page, at in places]
 
     def prefill(self, state, spans):
-        for span in spans:
+        for span in (span for span in spans if span.tokens):
             self._write(span)
         return state, [[Sampled(0, 0.0, [], [])] * len(span.targets or ()) for span in spans]
 
-    def copy_pages(self, state, pairs):
-        for (_, target), content in zip(
-            pairs, [list(self.pages[s]) for s, _ in pairs], strict=True
-        ):
-            self.pages[target] = content
+    def copy_pages(self, state, pairs, window):
+        pool = self.pools[window]
+        for (_, target), content in zip(pairs, [list(pool[s]) for s, _ in pairs], strict=True):
+            pool[target] = content
         return state
 
     def insert(self, state, slot, *request):
@@ -57,12 +78,8 @@ class ListEngine:
         return state - {slot}
 
     def generate(self, state, spans):
-        for span in spans:
-            assert span.slot in state
-            self._write(span)
-        held = [
-            [t for page in span.pages for t in self.pages[page]][: span.start + 1] for span in spans
-        ]
+        assert all(span.slot in state for span in spans)
+        held = list(map(self._write, spans))
         zeros = np.zeros(len(spans))
         return state, Sampled(
             np.array([next_token(tokens) for tokens in held]), zeros, zeros, zeros
@@ -79,9 +96,16 @@ def check_pages(scheduler):
     assert not any(item.pages for item in scheduler.waiting)
     for item in scheduler.running:
         assert all(owners[page] == 1 for page in item.pages[(len(item.tokens) - 1) // size :])
+    for place, (window, pool) in enumerate(scheduler.window_pools.items()):
+        each = [item.windows.each[place] for item in scheduler.running]
+        assert collections.Counter(page for own in each for page in own.held) == pool.holders
+        assert len(pool.holders) + pool.available == pool.num_pages
+        assert all(len(own.held) <= pages_in_window(window, size) for own in each)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize(
+    "seed", [*range(230), *(pytest.param(n, marks=pytest.mark.extended) for n in range(230, 400))]
+)
 def test_no_page_leaks_or_has_two_writers_and_no_request_starves(seed):
     generator = random.Random(seed)
     page_size = generator.choice([1, 2, 4, 16])
@@ -93,9 +117,12 @@ def test_no_page_leaks_or_has_two_writers_and_no_request_starves(seed):
         prefix_cache=generator.random() < 0.8,
         prefill_tokens=generator.choice([None, 1, 5]),
     )
-    scheduler = Scheduler(ListEngine(settings))
+    windows = generator.choice([[1], [3], [8], [13], [9, 4]]) if seed >= 150 else []
+    sizes = {w: pages_in_window(w, page_size) * generator.choice([1, 2, 20]) for w in windows}
+    thresholds = [generator.randint(2, 30)] if seed >= 150 and seed % 3 == 0 else []
+    scheduler = Scheduler(ListEngine(settings, sizes, thresholds))
     stem = generator.choices(range(3), k=20)
-    live, finished = [], 0
+    live, finished, stalled = [], 0, 0
     for step in range(5000):
         while step < 60 and generator.random() < 0.4:
             prompt = stem[: generator.randint(1, 17)] + generator.choices(
@@ -116,8 +143,12 @@ def test_no_page_leaks_or_has_two_writers_and_no_request_starves(seed):
         assert prefilled <= scheduler.engine.prefill_tokens
         is_prefilling = prefilled and oldest.prefilled
         assert (
-            oldest in advanced or oldest not in live or (settings.prefill_tokens and is_prefilling)
+            oldest in advanced
+            or oldest not in live
+            or (settings.prefill_tokens and is_prefilling)
+            or ((windows or thresholds) and (advanced or prefilled or stalled < 2))
         )
+        stalled = 0 if advanced or prefilled or not live else stalled + 1
         check_pages(scheduler)
         for item in (item for item in advanced if item.finish_reason and item in live):
             expected = item.tokens[: item.prompt_length]
@@ -177,8 +208,10 @@ def test_long_prompts_hold_up_neither_a_stream_nor_another_callers_first_token()
     assert sum(item.caller == "bulk" for item in scheduler.waiting) > 30
 
 
-def test_samples_of_one_long_prompt_share_its_prefill():
-    scheduler = Scheduler(ListEngine(EngineSettings(num_pages=400, page_size=4, prefill_tokens=8)))
+@pytest.mark.parametrize("windows", [{}, {6: 24}])
+def test_samples_of_one_long_prompt_share_its_prefill(windows):
+    settings = EngineSettings(num_pages=400, page_size=4, prefill_tokens=8)
+    scheduler = Scheduler(ListEngine(settings, windows))
     prompt = random.Random(0).choices(range(3), k=42)
     for _ in range(5):
         scheduler.submit(Generation(list(prompt), 42, Sampling(max_new_tokens=3)))
@@ -186,3 +219,21 @@ def test_samples_of_one_long_prompt_share_its_prefill():
         scheduler.dispatch()
         scheduler.collect()
     assert scheduler.statistics.prefilled == 41
+
+
+def test_the_next_turn_and_the_next_beam_find_the_window_that_they_need():
+    scheduler = Scheduler(ListEngine(EngineSettings(num_pages=400, page_size=4), {6: 6}))
+
+    def prefilled_for(tokens, new):
+        before = scheduler.statistics.prefilled
+        scheduler.submit(Generation(tokens, len(tokens), Sampling(max_new_tokens=new)))
+        while scheduler.load:
+            scheduler.dispatch()
+            scheduler.collect()
+        return scheduler.statistics.prefilled - before
+
+    tokens = random.Random(0).choices(range(3), k=30)
+    assert prefilled_for(tokens, 13) == 29 and len(tokens) == 43
+    assert prefilled_for([*tokens[:-1], 5], 1) == 0
+    assert prefilled_for([*tokens, 0, 1, 2], 1) == 45 - 40
+    assert prefilled_for(tokens[:20], 1) == 19  # That part of the window has gone.

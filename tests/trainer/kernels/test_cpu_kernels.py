@@ -108,6 +108,18 @@ def test_attention(seed):
     )
 
 
+@pytest.mark.parametrize("softcap", [0.05, 50.0])
+def test_attention_with_sinks_and_a_soft_cap(softcap):
+    """The rows span two blocks of keys, in which a sink counts once."""
+    mask = AttentionMask(np.arange(300)[None] // 280, softcap=softcap)
+    assert_as_the_reference(
+        lambda sinks, *qkv: attention(*qkv, mask._replace(sinks=sinks), 1.0, "float32"),
+        3 * normal(4),
+        *(normal(1, 300, heads, 20, seed=n) for n, heads in enumerate((4, 2, 2))),
+        tolerance=2e-5,
+    )
+
+
 def pages(seed, kind, *shape):
     heads, count, page_size, size = shape
     scales = jnp.full((heads, 1, 1, size), 0.03) + 0.002 * normal(heads, 1, 1, size)
@@ -126,8 +138,9 @@ def test_paged_attention(kind, seed):
     table = chance.integers(20, size=(rows, 1, each), dtype=np.int32)
     placement = Placement(*map(jnp.asarray, (starts, lengths, table)), page_size)
     stores = [pages(n, kind, kv_heads, 20, page_size, x) for n, x in enumerate((size, width))]
+    extras = {"sinks": 3 * normal(kv_heads * group), "softcap": 2.0}
     mask, real = (
-        AttentionMask(window=(None, 5, 300)[seed % 3]),
+        AttentionMask(window=(None, 5, 300)[seed % 3], **extras if kind == "float32" else {}),
         np.arange(length) < lengths[:, None],
     )
 

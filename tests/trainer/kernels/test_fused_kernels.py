@@ -1,6 +1,7 @@
 """Each accelerator's form of a kernel against the reference, gradients too."""
 
 import contextlib
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from meshloop.trainer.kernels.masks import AttentionMask
 from meshloop.trainer.kernels.page_store import Store
 
 SLOW = pytest.mark.extended
+SINKS = np.float32([-2, 0.5, 2, 4])
 
 
 def on_gpu(*cases):
@@ -43,7 +45,10 @@ def placed(sizes):
         ("h100", 33, {"causal": False, "segment_ids": None}, None),
         ("h100", 150, {}, None),
         ("h100", 150, {"window": 21}, None),
-        ("h100", 32, {}, {"sequence": 2, "tensor": 2}),
+        ("h100", 32, {"sinks": SINKS}, {"sequence": 2, "tensor": 2}),
+        pytest.param("h100", 150, {"window": 21, "sinks": SINKS}, None, marks=SLOW),
+        pytest.param("tpu-v5e", 100, {"sinks": SINKS, "softcap": 1.5}, None, marks=SLOW),
+        *on_gpu((150, {"window": 21, "sinks": SINKS})),
         *on_gpu((33, {"window": 9}), (33, {"causal": False, "segment_ids": None})),
         *on_gpu((150, {}), (150, {"window": 21}), (1024, {}), (1024, {"segment_ids": None})),
         *on_gpu((1001, {"window": 300}), (1024, {"window": 300, "segment_ids": None})),
@@ -58,11 +63,16 @@ def test_attention(name, length, mask, mesh, monkeypatch):
         monkeypatch.setattr(gpu_attention, "_QUERY_BLOCK", 64)
     segments = np.sort(np.random.default_rng(length).integers(0, 4, (2, length)))
     mask = AttentionMask(**{"segment_ids": segments} | mask)
+
+    def run(function, dtype, sinks, *qkv):
+        return jnp.float32(function(*qkv, mask._replace(sinks=sinks), 0.125, dtype))
+
     # The TPU's own interpreter cannot take a kernel under vmap.
     with interpreted(name, simply=True), placed(mesh):
         assert_same_with_gradients(
-            lambda *qkv: jnp.float32(attention.attention(*qkv, mask, 0.125, "bfloat16")),
-            lambda *qkv: attention.reference(*qkv, mask, 0.125, "float32"),
+            functools.partial(run, attention.attention, "bfloat16"),
+            functools.partial(run, attention.reference, "float32"),
+            mask.sinks,
             rounded(2, length, 4, 64),
             rounded(2, length, 2, 64, seed=1),
             rounded(2, length, 2, 64, seed=2),
@@ -89,7 +99,9 @@ def test_paged_attention(name, length, window, mesh):
     table = chance.permutation(rows * 8).reshape(rows, 2, 4).astype(np.int32)
     placement = paged_attention.Placement(*map(jnp.asarray, (starts, lengths, table)), 16)
     pools = [rounded(2, rows * 8, 16, 128, seed=seed) for seed in (1, 2)]
-    query, mask = rounded(rows, length, 4, 128), AttentionMask(window=window)
+    sinks = SINKS if mesh or window in (40, 5) else None
+    mask = AttentionMask(window=window, sinks=sinks, softcap=1.5 if "tpu" in name else None)
+    query = rounded(rows, length, 4, 128)
 
     def run(dtype, function):
         stores = (Store(jnp.asarray(pool, dtype)) for pool in pools)

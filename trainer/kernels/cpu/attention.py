@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from ...core.arithmetic import cdiv
 from ..masks import FUSED, AttentionMask
 from ..page_store import Store
+from ..sinks import sinks_gradient, with_sinks
 from .calls import MOST_HEAD_DIM, MOST_QUERIES, Attention, AttentionGradient, Pool
 from .launch import floats, launch
 from .matmul import tile_for
@@ -36,8 +37,8 @@ def attention(
     scale: float,
     dtype: str,
 ) -> jax.Array:
-    settings = mask.causal, mask.window or _NO_WINDOW, float(scale), dtype
-    return _attend(settings, *map(jnp.float32, (query, key, value)), mask.segment_ids)
+    arrays = *map(jnp.float32, (query, key, value)), mask.segment_ids
+    return _attend(_settings(mask, scale, dtype), mask.sinks, *arrays)
 
 
 def paged_attention(
@@ -47,7 +48,7 @@ def paged_attention(
     positions: jax.Array,
     ends: jax.Array,
     table: jax.Array,
-    window: int | None,
+    mask: AttentionMask,
     scale: float,
     dtype: str,
 ) -> jax.Array:
@@ -58,13 +59,20 @@ def paged_attention(
             *arrays, store.data.dtype.itemsize, size, pages * tokens * size, tokens * size, size
         )
 
-    settings = True, window or _NO_WINDOW, float(scale), dtype
+    settings = _settings(mask, scale, dtype)
     call = _call(settings, jnp.float32(query), pool(keys), pool(values), len(keys.data))
     starts, ends, table = map(jnp.int32, (positions[:, 0], ends, table))
     pages: Any = {"page_size": keys.data.shape[2], "num_pages": keys.num_pages}
-    return _run(
-        call._replace(starts=starts, ends=ends, table=table, table_width=table.shape[1], **pages)
-    )[0]
+    call = call._replace(starts=starts, ends=ends, table=table, table_width=table.shape[1], **pages)
+    if mask.sinks is None:
+        return _run(call)[0]
+    out, log_totals = _run_with_totals(call)
+    is_written = (positions < ends[:, None])[:, None]
+    return with_sinks(out, jnp.where(is_written, log_totals, 0), mask.sinks)[0]
+
+
+def _settings(mask: AttentionMask, scale: float, dtype: str) -> tuple[Any, ...]:
+    return mask.causal, mask.window or _NO_WINDOW, float(scale), float(mask.softcap or 0), dtype
 
 
 def _call(settings: Any, query: jax.Array, keys: Pool, values: Pool, kv_heads: int) -> Attention:
@@ -86,6 +94,10 @@ def _run(call: Attention) -> Any:
     return launch("attention.attention", tasks, call)
 
 
+def _run_with_totals(call: Attention) -> tuple[jax.Array, jax.Array]:
+    return _run(call._replace(log_totals=floats(len(call.query), call.heads, call.length)))
+
+
 def _whole_rows(settings: Any, query: Any, key: Any, value: Any, segments: Any) -> Attention:
     def pool(x: jax.Array) -> Pool:
         _, length, heads, size = x.shape
@@ -97,19 +109,20 @@ def _whole_rows(settings: Any, query: Any, key: Any, value: Any, segments: Any) 
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(settings: Any, *arrays: Any) -> jax.Array:
+def _attend(settings: Any, sinks: Any, *arrays: Any) -> jax.Array:
+    if sinks is not None:
+        return _forward(settings, sinks, *arrays)[0]
     return _run(_whole_rows(settings, *arrays))[0]
 
 
-def _forward(settings: Any, *arrays: Any) -> tuple[jax.Array, Any]:
-    call = _whole_rows(settings, *arrays)
-    results = _run(call._replace(log_totals=floats(len(call.query), call.heads, call.length)))
-    out, log_totals = (checkpoint_name(x, FUSED) for x in results)
-    return out, (arrays, out, log_totals)
+def _forward(settings: Any, sinks: Any, *arrays: Any) -> tuple[jax.Array, Any]:
+    out, log_totals = _run_with_totals(_whole_rows(settings, *arrays))
+    out, log_totals = (checkpoint_name(x, FUSED) for x in with_sinks(out, log_totals, sinks))
+    return out, (arrays, out, log_totals, sinks)
 
 
 def _backward(settings: Any, saved: Any, outer: jax.Array) -> tuple[Any, ...]:
-    arrays, out, log_totals = saved
+    arrays, out, log_totals, sinks = saved
     call, (rows, length, heads, size) = _whole_rows(settings, *arrays), arrays[0].shape
     call = call._replace(out=out, log_totals=log_totals, block=_even_block(length, MOST_QUERIES))
     by_group = rows, length, heads // call.group, call.group
@@ -117,7 +130,8 @@ def _backward(settings: Any, saved: Any, outer: jax.Array) -> tuple[Any, ...]:
     d_query, *parts = launch(
         "attention.attention_gradient", rows * heads, AttentionGradient(call, outer, *results)
     )
-    return d_query, *(sum(jnp.unstack(part, axis=3)) for part in parts), None
+    d_sinks = sinks_gradient(out, log_totals, sinks, outer)
+    return d_sinks, d_query, *(sum(jnp.unstack(part, axis=3)) for part in parts), None
 
 
 _attend.defvjp(_forward, _backward)

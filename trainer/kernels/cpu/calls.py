@@ -12,7 +12,7 @@ Buffer = Any
 SCRATCH_BYTES = 4 * 2**20
 """For each thread."""
 MOST_BLOCK_ROWS = 320
-MOST_HEAD_DIM = 512
+MOST_HEAD_DIM = 576
 MOST_QUERIES = 96
 """In one task of attention, counting each head of a group."""
 
@@ -84,6 +84,8 @@ class Attention(NamedTuple):
     causal: int
     window: int
     scale: float
+    softcap: float
+    """Zero is none."""
     segment_ids: Buffer = None
     log_totals: Buffer = None
     """[rows, heads, length]: the log of each softmax's denominator."""

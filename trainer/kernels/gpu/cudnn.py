@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from .. import target
+from ..masks import AttentionMask
 
 # Far below any score, yet small enough that subtracting it from itself leaves no large remainder.
 MASKED = -32768.0
@@ -25,7 +26,7 @@ class Call(NamedTuple):
     window: int | None = None
 
 
-def obstacle(head_dim: int, value_dim: int, dtype: str) -> str | None:
+def obstacle(head_dim: int, value_dim: int, mask: AttentionMask, dtype: str) -> str | None:
     generation = target.current().generation
     largest = 256 if generation >= 9 else 128
     if not target.current().has_cudnn:
@@ -34,7 +35,7 @@ def obstacle(head_dim: int, value_dim: int, dtype: str) -> str | None:
         return "cuDNN needs dtype=bfloat16, on an Ampere GPU or later"
     if head_dim % 8 or head_dim > largest or value_dim != head_dim:
         return f"cuDNN needs keys and values of one size, a multiple of 8 up to {largest}"
-    return None
+    return "its scores have a soft cap" if mask.softcap else mask.beyond_fused_kernels()
 
 
 def forward(

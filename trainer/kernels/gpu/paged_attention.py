@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from ...core.arithmetic import cdiv
 from ..masks import AttentionMask
 from ..page_store import Store
+from ..sinks import with_sinks
 from . import cudnn
 
 
@@ -17,7 +18,9 @@ def obstacle(
         return "cuDNN needs kv_cache_dtype=bfloat16"
     if page_size & (page_size - 1):
         return "cuDNN needs a page_size that is a power of two"
-    return cudnn.obstacle(keys.size, values.size, dtype) or mask.beyond_fused_kernels()
+    if values is keys:
+        return "cuDNN needs keys and values apart, and a latent cache serves as both"
+    return cudnn.obstacle(keys.size, values.size, mask, dtype)
 
 
 def paged_attention(
@@ -27,13 +30,13 @@ def paged_attention(
     positions: jax.Array,
     ends: jax.Array,
     table: jax.Array,
-    window: int | None,
+    mask: AttentionMask,
     scale: float,
     dtype: str,
 ) -> jax.Array:
     """On one device's heads. Over pages cuDNN takes no mask but a length, so it gets the keys that
     all of a row's queries see. The few at either edge are gathered, and the two are merged."""
-    keys, values = key_store.data, value_store.data
+    keys, values, window = key_store.data, value_store.data, mask.window
     length, page_size = query.shape[1], keys.shape[2]
     query = query.reshape(*query.shape[:2], len(keys), -1, query.shape[3])
     start = positions[:, 0]
@@ -57,13 +60,14 @@ def paged_attention(
         scores = jnp.einsum("rthgd,hrkd->rthgk", query, key, preferred_element_type="f4") * scale
         scores = jnp.where(visible[:, :, None, None], scores, -1e30)
         has_pages = (count > 0)[:, None, None, None, None]
-        probs = jax.nn.softmax(
-            jnp.concatenate([jnp.where(has_pages, log_total, -1e30), scores], -1)
-        )
+        scores = jnp.concatenate([jnp.where(has_pages, log_total, -1e30), scores], -1)
+        probs, log_total = jax.nn.softmax(scores), jax.nn.logsumexp(scores, -1, keepdims=True)
         near = probs[..., 1:].astype(value.dtype), value
         mixed = jnp.where(has_pages, mixed, 0) * probs[..., :1]
         mixed += jnp.einsum("rthgk,hrkd->rthgd", *near, preferred_element_type="f4")
-    return mixed.reshape(*query.shape[:2], -1, query.shape[-1]).astype(query.dtype)
+    mixed = mixed.reshape(*query.shape[:2], -1, query.shape[-1])
+    log_total = log_total.reshape(mixed.shape[:3]).swapaxes(1, 2)
+    return with_sinks(mixed, log_total, mask.sinks)[0].astype(query.dtype)
 
 
 def _whole_pages(

@@ -1,5 +1,6 @@
 """Splash attention."""
 
+import functools
 from typing import Any
 
 import jax
@@ -39,8 +40,9 @@ def attention(
         splash.MultiHeadMask([visible] * heads),
         block_sizes=splash.BlockSizes(**{f"block_{name}": block for name in sizes}),  # type: ignore[arg-type]
         residual_checkpoint_name=FUSED,
+        attn_logits_soft_cap=mask.softcap,
     )
     scaled = (query.astype(jnp.float32) * scale).astype(query.dtype)
     arrays = (x.swapaxes(1, 2) for x in (scaled, key, value))
     ids = None if segments is None else splash.SegmentIds(*[segments.astype(jnp.int32)] * 2)
-    return jax.vmap(kernel)(*arrays, ids).swapaxes(1, 2)
+    return jax.vmap(functools.partial(kernel, sinks=mask.sinks))(*arrays, ids).swapaxes(1, 2)

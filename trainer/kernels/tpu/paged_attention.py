@@ -1,6 +1,7 @@
 """JAX's paged attention for TPUs, which reads pages where they lie, for one token a row."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,9 @@ def obstacle(
         return "the TPU's needs bfloat16 as dtype and kv_cache_dtype"
     if keys.size % 128 or values.size != keys.size or keys.data.shape[2] % 16:
         return "the TPU's needs a head size that is a multiple of 128, and a page_size of 16"
-    return "the TPU's takes no window" if mask.window else mask.beyond_fused_kernels()
+    if mask.window or mask.sinks is not None or values is keys:
+        return "the TPU's takes no window, no sinks and no latent cache"
+    return mask.beyond_fused_kernels()
 
 
 def paged_attention(
@@ -28,7 +31,7 @@ def paged_attention(
     positions: jax.Array,
     ends: jax.Array,
     table: jax.Array,
-    window: int | None,
+    mask: AttentionMask,
     scale: float,
     dtype: str,
 ) -> jax.Array:
@@ -39,6 +42,5 @@ def paged_attention(
     pages = math.gcd(table.shape[1], max(1, _TOKENS_IN_A_BLOCK // keys.shape[2]))
     scaled = (query[:, 0].astype(jnp.float32) * scale).astype(query.dtype)
     lengths = jnp.maximum(ends, 1)
-    return paged_attention(scaled, keys, values, lengths, table, pages_per_compute_block=pages)[
-        :, None
-    ]
+    settings: Any = {"pages_per_compute_block": pages, "attn_logits_soft_cap": mask.softcap}
+    return paged_attention(scaled, keys, values, lengths, table, **settings)[:, None]

@@ -1,10 +1,11 @@
 """What a family of published models must tell about itself."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import fiddle as fdl
+import numpy as np
 
 from ...core.errors import UserError
 from ..config import Architecture, block_config
@@ -12,11 +13,12 @@ from ..decoder import Decoder
 
 HubConfig = dict[str, Any]
 
-_OF_THE_OLD_FOLDER = ("auto_map", "transformers_version")
+_OF_THE_OLD_FOLDER = ("auto_map", "transformers_version", "quantization_config")
 _REWRITTEN = ("rope_scaling", "layer_types")
 _ACTIVATIONS = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
     "gelu": "gelu",
     "silu": "silu",
     "swish": "silu",
@@ -33,10 +35,39 @@ class Tensor(NamedTuple):
     transposed: bool = False
     experts: int = 0
     """With any, ours is a stack of so many tensors, each with its number for the `{}` in `name`."""
+    stacked: bool = False
+    """Whether theirs has a first axis for the experts, as ours has."""
+    interleaved: int = 1
+    """Into how many runs each weight's outputs are cut. The weights take turns, run by run."""
 
     @property
     def names(self) -> list[str]:
         return [self.name.format(number) for number in range(self.experts)] or [self.name]
+
+    @property
+    def output_axis(self) -> int:
+        """In our weights."""
+        return int(self.stacked or self.experts > 0)
+
+    def sizes(self, weights: Mapping[str, Any]) -> list[int]:
+        """How many outputs each of ours has, given at least their shapes."""
+        return [weights[name].shape[self.output_axis] for name in self.weights]
+
+    def outputs(self, weights: Mapping[str, Any]) -> list[np.ndarray]:
+        """For each of ours, where its outputs stand among the tensor's."""
+        sizes = self.sizes(weights)
+        runs = np.arange(sum(sizes)).reshape(self.interleaved, -1)
+        ends = np.cumsum(sizes)[:-1] // self.interleaved
+        return [part.ravel() for part in np.split(runs, ends, axis=1)]
+
+    def joined(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        """From an array with each weight's outputs to one with the tensor's, not transposed."""
+        axis = self.output_axis
+        runs = [
+            x.reshape(*x.shape[:axis], self.interleaved, -1, *x.shape[axis + 1 :]) for x in parts
+        ]
+        whole = np.concatenate(runs, axis + 1)
+        return whole.reshape(*whole.shape[:axis], -1, *whole.shape[axis + 2 :])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,15 +89,38 @@ class Family:
     """Files saved from the bare model lack this at the start of each name."""
     buffers: str = r"\.rotary_emb\.inv_freq$"
     """A pattern for tensors that older files hold although they follow from the config."""
+    renamed: tuple[tuple[str, str], ...] = ()
+    """Starts of names in its files, each with the start that `tensors` has in its place."""
+    left_out: Callable[[HubConfig], tuple[str, ...]] = lambda config: ()
+    """Starts of the names of parts that are no part of the language model, and are not read."""
+    exported_config: Callable[[HubConfig], HubConfig] = lambda config: config
+    """From the config that a model came with, that of the model without those parts."""
 
     def block_config(self, arch: Architecture, index: int) -> fdl.Config:
-        return self.block(block_config(arch), arch, index) if self.block else block_config(arch)
+        standard = block_config(arch, index)
+        return self.block(standard, arch, index) if self.block else standard
+
+    def tensor_name(self, in_file: str) -> str:
+        for theirs, ours in self.renamed:
+            if in_file.startswith(theirs):
+                return ours + in_file.removeprefix(theirs)
+        return in_file
+
+    def name_in_file(self, name: str) -> str:
+        for theirs, ours in self.renamed:
+            if name.startswith(ours):
+                return theirs + name.removeprefix(ours)
+        return name
 
     def config_for(self, arch: Architecture, original: HubConfig) -> HubConfig | None:
         """The config.json for an export, which keeps the other settings of `original`."""
         kept = {key: value for key, value in original.items() if key not in _OF_THE_OLD_FOLDER}
         if self.write_config is None:
-            return kept if original.get("model_type") == self.model_type else None
+            if original.get("model_type") != self.model_type:
+                return None
+            kept = self.exported_config(kept)
+            grown = {"vocab_size": arch.vocab_size, "max_position_embeddings": arch.context}
+            return kept | grown
         kept = {key: value for key, value in kept.items() if key not in _REWRITTEN}
         names = {"model_type": self.model_type, "architectures": [self.class_name]}
         return kept | self.write_config(arch) | names

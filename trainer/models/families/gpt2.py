@@ -62,12 +62,14 @@ def _tensors(arch: Architecture) -> list[Tensor]:
     return tensors
 
 
-GPT2 = common.Family(
-    "gpt2",
-    "GPT2LMHeadModel",
-    _read_config,
-    _tensors,
-    _write_config,
-    base_prefix="transformer.",
-    buffers=r"\.attn\.(masked_)?bias$",
-)
+FAMILIES = [
+    common.Family(
+        "gpt2",
+        "GPT2LMHeadModel",
+        _read_config,
+        _tensors,
+        _write_config,
+        base_prefix="transformer.",
+        buffers=r"\.attn\.(masked_)?bias$",
+    )
+]

@@ -12,7 +12,7 @@ from ...core import imports
 from ...core.errors import UserError
 from ..config import Architecture
 from ..decoder import Decoder
-from .common import Family, HubConfig, require
+from .common import Family, HubConfig
 
 _families: dict[str, Family] = {}
 
@@ -53,7 +53,6 @@ def resolve(config: HubConfig) -> HubConfig:
 
 
 def architecture_of(resolved: HubConfig) -> Architecture:
-    require(resolved, {"quantization_config": None})
     try:
         return get_family(resolved.get("model_type")).read_config(resolved)
     except KeyError as key:

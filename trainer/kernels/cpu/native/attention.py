@@ -22,6 +22,7 @@ from .vectors import (
     store,
     total,
     vector,
+    where_below,
     where_bits,
 )
 
@@ -63,10 +64,26 @@ def first_key(call: int, row: int, first: int, last: int) -> int:
 
 
 @helper
+def _tanh(x: Any) -> Any:
+    """A ratio of polynomials near zero, where the exponential's form would cancel."""
+    square = x * x
+    near = x * (945.0 + square * (105.0 + square)) / (945.0 + square * (420.0 + square * 15.0))
+    far = 2.0 / (1.0 + exp(0.0 - maximum(x * 2.0, vector(-80.0)))) - 1.0
+    return where_below(square, 0.25, near, far)
+
+
+@helper
+def _scaled(p: Any, scores: Any) -> Any:
+    if p.softcap:
+        return _tanh(scores * (p.scale / p.softcap)) * p.softcap
+    return scores * p.scale
+
+
+@helper
 def _visible(p: Any, row: int, position: int, key: int, count: int, scores: Any) -> Any:
-    """Scales the scores of a query with the next `count` keys. Hidden ones become -inf."""
+    """The scores of a query with the next `count` keys. Hidden ones become -inf."""
     stop = min(position + 1 - key, count) if p.causal else count
-    scores = between(position - p.window + 1 - key, stop, scores * p.scale, -math.inf)
+    scores = between(position - p.window + 1 - key, stop, scores, -math.inf)
     if p.segment_ids:
         ids = p.segment_ids + 4 * row * p.length
         own = int32_at(ids + 4 * position)
@@ -146,7 +163,8 @@ def attention(call: int, task: int, scratch: int) -> None:
             own, before = scores + n * _SCORE_ROW, float_at(statistics + 8 * n)
             top, sums, place = vector(before), vector(0.0), position + n // group
             for m in range(0, count, LANES):
-                x = _visible(p, row, place, key + m, count - m, load(own + 4 * m, LANES))
+                x = _scaled(p, load(own + 4 * m, LANES))
+                x = _visible(p, row, place, key + m, count - m, x)
                 store(own + 4 * m, x, LANES)
                 top = maximum(x, top)
             best = largest(top)
@@ -219,9 +237,11 @@ def attention_gradient(call: int, task: int, scratch: int) -> None:
                 mean = float_at(statistics + 4 * n)
                 for m in range(0, count, LANES):
                     at = n * _SCORE_ROW + 4 * m
-                    x = _visible(p, row, token + n, key + m, count - m, load(scores + at, LANES))
-                    x = exp(x - log_total)
+                    score = _scaled(p, load(scores + at, LANES))
+                    x = exp(_visible(p, row, token + n, key + m, count - m, score) - log_total)
                     store(scores + at, x, LANES)
+                    if p.softcap:
+                        x *= 1.0 - score * score / (p.softcap * p.softcap)
                     store(d_scores + at, x * (load(d_scores + at, LANES) - mean) * p.scale, LANES)
             left, right = _floats(scores, _SCORE_ROW, 1), _floats(d_out, wide, 1)
             multiply(

@@ -157,6 +157,12 @@ def where_bits(builder: Any, x: Any, bits: Any, equal: Any, other: Any) -> Any:
     return builder.select(builder.icmp_signed("==", builder.bitcast(x, INTS), wanted), equal, other)
 
 
+@primitive(VECTOR(VECTOR, VECTOR, VECTOR, VECTOR))
+def where_below(builder: Any, x: Any, bound: Any, below: Any, other: Any) -> Any:
+    """`below` in the lanes where `x` is less than `bound`, or NaN."""
+    return builder.select(builder.fcmp_unordered("<", x, bound), below, other)
+
+
 @primitive(VECTOR(VECTOR, VECTOR))
 def maximum(builder: Any, a: Any, b: Any) -> Any:
     """`b`, if either is NaN."""
