@@ -178,7 +178,8 @@ class Adapter:
                 )
             scale = alpha / (math.sqrt(len(down)) if self.config.get("use_rslora") else len(down))
             parts = [up] * len(tensor.weights)
-            if wanted and len(up) == sum(tensor.sizes(wanted)):
+            has_shapes = wanted and all(name in wanted for name in tensor.weights)
+            if has_shapes and len(up) == sum(tensor.sizes(wanted)):
                 parts = [up[outputs] for outputs in tensor.outputs(wanted)]
             for ours, part in zip(tensor.weights, parts, strict=True):
                 pairs[ours.removesuffix(".kernel")] = down, part, scale

@@ -121,10 +121,11 @@ def _mxfp4(name: str, blocks: Any, scales: Any) -> LazyTensor:
         experts, inputs, outputs = index
         first, skipped = divmod(inputs.start, _FP4_GROUP)
         own = experts, outputs, slice(first, cdiv(inputs.stop, _FP4_GROUP))
-        exponents = scales[own].astype(np.int32)[..., None, None] - _EXPONENT_BIAS
-        x = _FP4_PAIRS[blocks[own]]
-        x = np.ldexp(x, exponents, out=x).reshape(*x.shape[:2], -1)
-        return x[..., skipped : skipped + inputs.stop - inputs.start].mT
+        codes, exponents = blocks[own], scales[own].astype(np.int32) - _EXPONENT_BIAS
+        x = np.empty((*codes.shape, 2), jnp.bfloat16)
+        for expert in range(len(x)):  # One at a time, since float32 for all would be gigabytes.
+            x[expert] = np.ldexp(_FP4_PAIRS[codes[expert]], exponents[expert, ..., None, None])
+        return x.reshape(*x.shape[:2], -1)[..., skipped : skipped + inputs.stop - inputs.start].mT
 
     return LazyTensor(read, [shape[0], shape[2] * _FP4_GROUP, shape[1]], "BF16")
 
