@@ -1,13 +1,23 @@
 """DPO and GRPO on GSM8K, beside TRL. Speeds are pairs or answers an hour."""
 
 import functools
+import json
 import pathlib
 import shutil
+import sys
 from typing import Any
 
-from harness import SMOLLM, Bench, Run, Settings, metrics, read_lines, write_lines
+from harness import ROOT, SMOLLM, Bench, Run, Settings, execute, metrics, read_lines, write_lines
 
-MODEL, BATCH, STEPS = f"{SMOLLM}-Instruct", 8, 4
+MODEL, BATCH, PROMPTS, STEPS = f"{SMOLLM}-Instruct", 8, 4, 4
+_ORDER = """
+import sys
+sys.path.insert(0, sys.argv[2])
+from meshloop import Experiment
+from meshloop.trainer.data.order import shuffled
+order = shuffled([(range(int(sys.argv[1])), 1)], Experiment.seed)
+print([order[place][0] for place in range(int(sys.argv[1]))])
+"""
 
 
 def dpo(bench: Bench, rank: int) -> None:
@@ -28,27 +38,28 @@ def dpo(bench: Bench, rank: int) -> None:
         run.speed = 3600 * BATCH / seconds
         return run
 
-    peer = _trl(bench, "dpo", (2, 8), file=path, rank=rank)
+    order = json.loads(execute(sys.executable, "-c", _ORDER, len(pairs), ROOT).output)
+    same_steps = write_lines(bench.scratch / "in_order.jsonl", [pairs[n] for n in order])
+    peer = _trl(bench, "dpo", (4, 8), file=same_steps, rank=rank)
     bench.compare(f"DPO, lora_rank={rank}", {"meshloop": ours}, peer, unit="pairs/h")
 
 
 def grpo(bench: Bench, rank: int) -> None:
-    rows = read_lines(bench.data_dir / "gsm8k_train.jsonl")[: BATCH * STEPS]
+    """Every step has the same prompts."""
+    rows = read_lines(bench.data_dir / "gsm8k_train.jsonl")[:PROMPTS]
     path = write_lines(
         bench.scratch / "prompts.jsonl", [{"prompt": _said("user", x["question"])} for x in rows]
     )
-    sizes, module = (
-        {"group_size": 8, "max_new_tokens": 64},
-        pathlib.Path(__file__).with_name("rewarded.py"),
-    )
+    sizes = {"batch_size": PROMPTS, "group_size": 8, "max_new_tokens": 256}
+    module = pathlib.Path(__file__).with_name("rewarded.py")
 
     def ours() -> Run:
         run, job = _train(bench, path, rank, f"--module={module}", "--model=Rewarded", **sizes)
-        run.speed = 3600 * BATCH * sizes["group_size"] / _seconds_for_a_step(job)
+        run.speed = 3600 * PROMPTS * sizes["group_size"] / _seconds_for_a_step(job)
         return run
 
     peer = _trl(bench, "grpo", (16,), file=path, rank=rank, **sizes)
-    bench.compare(f"GRPO, lora_rank={rank}", {"meshloop": ours}, peer, unit="answers/h")
+    bench.compare(f"GRPO, lora_rank={rank}", {"meshloop": ours}, peer, warm=False, unit="answers/h")
 
 
 def _said(role: str, text: str) -> list[dict[str, str]]:
@@ -71,7 +82,7 @@ def _seconds_for_a_step(job: pathlib.Path) -> float:
 def _trl(bench: Bench, work: str, microbatches: tuple[int, ...], **options: Any) -> Settings:
     def run(dtype: str, count: int) -> Run:
         fixed = {"model": MODEL, "steps": STEPS, "batch_size": BATCH, "microbatches": count}
-        result = bench.peer("torch", "trl_peer.py", work, dtype=dtype, **fixed, **options)
+        result = bench.peer("torch", "trl_peer.py", work, dtype=dtype, **fixed | options)
         result.speed *= 3600
         return result
 

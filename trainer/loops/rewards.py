@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..config.build import build
-from ..core.arithmetic import round_up
 from ..core.errors import RunError, UserError
 from ..core.protocols import Record
 from ..data.text.groups import Group, row_length
@@ -18,6 +17,7 @@ from ..job.scoring import GroupScorer
 from ..job.session import Session
 
 MODEL = "model"
+_LEAST_ROW = 512
 
 
 class RolloutFailed(RunError):
@@ -87,7 +87,7 @@ class RewardModel:
             if len(groups[-1].sequences[0].ids) - 1 > context:
                 raise failure(f"reward_model has a context of {context} tokens, too few", prompt)
         longest = max(len(group.sequences[0].ids) - 1 for group in groups)
-        length = row_length(longest, 64 * self._pairs.batch_size, round_up(context, 64))
+        length = row_length(longest, _LEAST_ROW, context)
         own = groups[self._scorer.rows.start : self._scorer.rows.stop]
         scores = self._scorer(self._params, self._pairs.row_format(length).pack(own))
         return [checked(MODEL, float(scores[n]), prompt) for n, (prompt, _) in enumerate(answers)]

@@ -58,7 +58,8 @@ def main() -> None:
             "callbacks": [clock],
         }
         if args.work == "dpo":
-            trainer = trl.DPOTrainer(args.model, args=trl.DPOConfig(**settings), **shared)
+            config = trl.DPOConfig(**settings, train_sampling_strategy="sequential")
+            trainer = trl.DPOTrainer(args.model, args=config, **shared)
         else:
             sizes = {
                 "num_generations": args.group_size,

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -11,7 +12,7 @@ from ml_collections import ConfigDict
 
 from ...config.runtime import cache_folder
 from ...core import console, files
-from ...core.arithmetic import cdiv, round_up
+from ...core.arithmetic import cdiv
 from ...core.errors import UserError
 from ...core.protocols import Batch, Dataset, PackingDataset, Record
 from ..io.cache import built_once
@@ -21,7 +22,7 @@ from ..order import RowOrder, changes_of_weights
 from .corpus import content_and_key
 from .dataset import TextDataset
 from .group_table import Entry, GroupTable
-from .groups import Group, RowFormat, row_length
+from .groups import Group, RowFormat, best_row_length, row_length
 from .tokenizers import Tokenizer
 
 
@@ -87,9 +88,7 @@ class GroupDataset(PackingDataset):
 
     def pack(self, numbers: np.ndarray, rows: range) -> Batch:
         """The part `rows` of a batch. All parts get rows of one length."""
-        mean, longest = self._extent
-        usual = mean * self.batch_size if self.packing else 0
-        form = self.row_format(row_length(int(self.sizes[numbers].max()), usual, longest))
+        form = self.row_format(self.row_length(int(self.sizes[numbers].max())))
         return form.pack([self.group(n) for n in numbers[rows.start : rows.stop].tolist()])
 
     def row_format(self, length: int) -> RowFormat:
@@ -105,10 +104,24 @@ class GroupDataset(PackingDataset):
     def blank_row(self) -> Batch:
         """The longest."""
         if not self._content:
-            return self.row_format(round_up(self.answers * self.seq_len, 64)).zeros(1)
-        mean, longest = self._extent
-        usual = mean * self.batch_size if self.packing else 0
-        return self.row_format(row_length(longest, usual, longest)).zeros(1)
+            return self.row_format(row_length(1, self.answers * self.seq_len, 1)).zeros(1)
+        return self.row_format(self.row_length(self.longest)).zeros(1)
+
+    @property
+    def longest(self) -> int:
+        """The most inputs that have to lie in one row."""
+        return self._extent[1]
+
+    def row_length(self, needed: int) -> int:
+        return row_length(needed, self._least_length, self.longest)
+
+    @functools.cached_property
+    def _least_length(self) -> int:
+        return (
+            best_row_length(self.sizes, self.batch_size)
+            if self.packing
+            else int(np.median(self.sizes))
+        )
 
     def group(self, number: int) -> Group:
         table, index = self._locate(number)

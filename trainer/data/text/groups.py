@@ -15,10 +15,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core.arithmetic import round_up
+from ...core.arithmetic import cdiv, round_up
 from ...core.protocols import Batch
+from .rows import pack_windows
 
-_SHORTEST_ROW, _ROW_MULTIPLE = 512, 64
+_ROW_MULTIPLE = 64
+_SHORTEST_FULL_ROW, _LONGEST_CHOSEN_ROW = 384, 1024
+_EXAMPLES_TRIED = 2048
 
 
 class Tokens(NamedTuple):
@@ -54,14 +57,31 @@ def size_of(sequences: Sequence[Tokens], shares: bool) -> int:
     return sum(len(each.ids) - 1 for each in sequences) - saved
 
 
-def row_length(needed: int, usual_batch: float, longest: int) -> int:
+def row_length(needed: int, least: int, longest: int) -> int:
     """For a batch whose largest group has `needed` inputs. Each length is compiled once, so there
-    are few: the shortest that packs well, its doubles, and the longest that any group needs."""
-    length = round_up(min(_SHORTEST_ROW, int(1.25 * usual_batch) + 1), _ROW_MULTIPLE)
+    are few: the `least` that packs well, its doubles, and the `longest` that any group needs."""
+    length = round_up(least, _ROW_MULTIPLE)
     most = max(length, round_up(longest, _ROW_MULTIPLE))
     while length < needed:
         length *= 2
     return min(length, most)
+
+
+def best_row_length(sizes: np.ndarray, batch_size: int) -> int:
+    """The `least` length that leaves random batches of such groups with the least padding. Short
+    rows make slow products, so they are only for batches that fill no more."""
+    shape = cdiv(_EXAMPLES_TRIED, max(batch_size, 16)), batch_size
+    batches, longest = np.random.default_rng(0).choice(sizes, shape).tolist(), int(sizes.max())
+
+    def cost(least: int) -> int:
+        lengths = (row_length(max(batch), least, longest) for batch in batches)
+        return sum(
+            length * len(pack_windows(list(enumerate(batch)), length))
+            for batch, length in zip(batches, lengths, strict=True)
+        )
+
+    shortest = round_up(min(_SHORTEST_FULL_ROW, int(sizes.mean() * batch_size) + 1), _ROW_MULTIPLE)
+    return min(range(shortest, _LONGEST_CHOSEN_ROW + 1, _ROW_MULTIPLE), key=cost)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

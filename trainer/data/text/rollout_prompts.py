@@ -1,6 +1,7 @@
 """The prompts that a policy answers, and its answers as batches."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,11 +14,12 @@ from ..io.sources import Source
 from . import conversation
 from .group_dataset import GroupDataset
 from .group_table import Entry, Unusable
-from .groups import Group, RowFormat, Tokens, row_length
+from .groups import Group, RowFormat, Tokens
 from .prompts import SHAPES, is_chat, prompt_text, prompt_tokens, reference_of, without_its_answer
 
 TOKEN_FIELDS = ("advantages", "loss_weights", "sampled_logprobs")
 _MOST_UNFOLDING = 4
+_LONG_ROW = 1024
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -36,7 +38,6 @@ class RolloutPrompts(GroupDataset):
 
     @property
     def longest(self) -> int:
-        """The most tokens of a prompt and its answer."""
         return self._extent[1] + self.max_new_tokens
 
     def columns(self, source: Source) -> Columns:
@@ -89,7 +90,7 @@ class RolloutPrompts(GroupDataset):
             if part := group.sequences[max(first - at, 0) : max(stop - at, 0)]:
                 own.append(group._replace(sequences=part))
             at += len(group.sequences)
-        return self.row_format(self._row_length(max(sizes, default=1))).pack(own)
+        return self.row_format(self.row_length(max(sizes, default=1))).pack(own)
 
     def pack(self, numbers: np.ndarray, rows: range) -> Batch:
         """For checks that run no engine: each prompt's own ids stand in for its answers."""
@@ -124,14 +125,9 @@ class RolloutPrompts(GroupDataset):
             token_fields=TOKEN_FIELDS,
         )
 
-    def blank_row(self) -> Batch:
-        if not self._content:
-            return super().blank_row()
-        return self.row_format(self._row_length(self.longest)).zeros(1)
-
-    def _row_length(self, needed: int) -> int:
-        """With room for several answers after a prompt, if they share it."""
-        spare = min(self.group_size - 1, 3) * self.max_new_tokens // 2 * self.shares_prompts
-        spare = min(spare, int(self._extent[0]))
-        usual = self.most_rows * (self._extent[0] + self.max_new_tokens) / 2 if self.packing else 0
-        return row_length(needed + spare, usual, self.longest + spare)
+    @functools.cached_property
+    def _least_length(self) -> int:
+        """Each row that a group reaches into repeats its prompt, so rows are long."""
+        prompt = int(self._extent[0]) + 1
+        whole = prompt + self.group_size * self.max_new_tokens
+        return min(whole, max(_LONG_ROW, 2 * (prompt + self.max_new_tokens)))

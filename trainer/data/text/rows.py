@@ -118,7 +118,7 @@ class PackedRows(Rows):
             bounds.write(np.int64(0).tobytes())
             for at in range(0, len(ends), _PACKED_TOGETHER):
                 windows = list(self._windows(range(at, min(at + _PACKED_TOGETHER, len(ends)))))
-                for row in _pack(windows, row_length) if packing else ([w] for w in windows):
+                for row in pack_windows(windows, row_length) if packing else ([w] for w in windows):
                     written += len(row)
                     spans.write(np.array(row, np.int64).tobytes())
                     bounds.write(np.int64(written).tobytes())
@@ -149,7 +149,7 @@ class PackedRows(Rows):
             start = end
 
 
-def _pack(windows: list[tuple[int, int]], length: int) -> list[list[tuple[int, int]]]:
+def pack_windows(windows: list[tuple[int, int]], length: int) -> list[list[tuple[int, int]]]:
     """Longest first, each into the row with the least room that still takes it."""
     rows: list[list[tuple[int, int]]] = []
     room: list[tuple[int, int]] = []
