@@ -24,7 +24,6 @@ _WITHOUT_EFFECT = {"target_modules", "exclude_modules", "layers_to_transform", "
 _WITHOUT_EFFECT |= {"fan_in_fan_out", "lora_dropout", "inference_mode", "auto_mapping"}
 _WITHOUT_EFFECT |= {"peft_version", "megatron_core", "qalora_group_size", "runtime_config"}
 _WITHOUT_EFFECT |= {"ensure_weight_tying", "eva_config"}
-_HEADS = {"classifier", "score"}
 _ALLOWED = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM", "SEQ_CLS"),
@@ -44,7 +43,7 @@ def read_config(name: str) -> dict[str, Any] | None:
     for key, value in ({"peft_type": "(nothing)"} | config).items():
         is_known = value in _ALLOWED[key] if key in _ALLOWED else key in _READ | _WITHOUT_EFFECT
         if key == "modules_to_save" and config.get("task_type") == "SEQ_CLS":
-            is_known = isinstance(value, list) and all(name in _HEADS for name in map(str, value))
+            is_known = True  # PEFT lists every name of a head. Any other tensor is refused later.
         if value and not is_known:
             raise UserError(
                 f"{root / CONFIG} sets {key} to {value!r:.80}, which meshloop does not implement."

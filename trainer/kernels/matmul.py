@@ -18,7 +18,7 @@ def matmul(
     spec: str, left: jax.Array, right: jax.Array, dtype: str, result: str = "float32"
 ) -> jax.Array:
     """A two-operand `einsum`. It is rounded to `result` before devices add up their parts."""
-    return _matmul(spec, dtype, result, (left.dtype, right.dtype), left, right)
+    return _matmul(spec, dtype, result, (left.dtype, right.dtype), left, right, None)
 
 
 def add_product(onto: jax.Array, spec: str, left: Any, right: Any, dtype: str) -> jax.Array:
@@ -31,8 +31,8 @@ def add_product(onto: jax.Array, spec: str, left: Any, right: Any, dtype: str) -
 def linear(
     x: jax.Array, matrix: Any, dtype: str, result: str = "float32", lengths: Any = None
 ) -> jax.Array:
-    """Maps the last axis of `x` through a matrix stored [out, in]. In decoding, `lengths` has the
-    real tokens of each row of the batch. The result for the padding at its end may be anything."""
+    """Maps the last axis of `x` through a matrix stored [out, in]. `lengths` has the real tokens
+    of each row of the batch. The result for the padding at its end may be anything."""
     split, open_axes = axes.spec_of(x.shape, "batch"), set(axes.open_axes())
     if (
         target.current().instruction_set
@@ -42,16 +42,21 @@ def linear(
         own = functools.partial(linear, dtype=dtype, result=result)
         return axes.per_device(own, (split, PartitionSpec()), split)(x, matrix)
     rows = _as_rows(x)
+    has_lengths = lengths is not None and x.ndim > 2 and len(x) == len(lengths)
     if isinstance(matrix, PackedMatrix):
         bounds = None
-        if lengths is not None and x.ndim > 2 and len(x) == len(lengths) > 1:
+        if has_lengths and len(x) > 1:
             used = jnp.where(lengths > 0, jnp.arange(len(x)) + 1, 0).max()
             bounds = jnp.stack([0, used * (len(rows) // len(x))])
         y = cpu.through(rows, matrix, dtype, bounds)
     elif isinstance(matrix, ScaledMatrix | Int4Matrix):
         y = _quantized_linear(dtype, result, rows.dtype, rows, matrix)
     else:
-        y = matmul(_for(rows, "ni,oi->no"), rows, matrix, dtype, result)
+        used = None
+        if has_lengths and x.ndim == 3 and cpu.takes(x):
+            used = jnp.where(lengths > 0, jnp.arange(len(x)) * x.shape[1] + lengths, 0).max()
+        given = rows.dtype, matrix.dtype
+        y = _matmul(_for(rows, "ni,oi->no"), dtype, result, given, rows, matrix, used)
     return y.reshape(*x.shape[:-1], matrix.shape[-2])
 
 
@@ -76,9 +81,11 @@ def _for(rows: jax.Array, spec: str) -> str:
     return spec.replace("n", "nabcde"[: rows.ndim - 1])
 
 
-def _multiply(spec: str, left: jax.Array, right: jax.Array, dtype: str, result: str) -> jax.Array:
+def _multiply(
+    spec: str, left: jax.Array, right: jax.Array, dtype: str, result: str, used: Any = None
+) -> jax.Array:
     if cpu.takes(left, right) and cpu.is_product(spec):
-        return cpu.einsum(spec, left, right, dtype).astype(result)
+        return cpu.einsum(spec, left, right, dtype, used=used).astype(result)
     # Accelerators would otherwise round float32 operands to fewer bits.
     precision = "highest" if dtype == "float32" else None
     operands = left.astype(dtype), right.astype(dtype)
@@ -86,26 +93,28 @@ def _multiply(spec: str, left: jax.Array, right: jax.Array, dtype: str, result: 
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2, 3))
-def _matmul(spec: str, dtype: str, result: str, given: Any, *operands: jax.Array) -> jax.Array:
+def _matmul(spec: str, dtype: str, result: str, given: Any, *operands: Any) -> jax.Array:
     return _forward(spec, dtype, result, given, *operands)[0]
 
 
 def _forward(
-    spec: str, dtype: str, result: str, given: Any, left: jax.Array, right: jax.Array
-) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    spec: str, dtype: str, result: str, given: Any, left: jax.Array, right: jax.Array, used: Any
+) -> tuple[jax.Array, Any]:
     operands = tuning.for_transfer(left, dtype), tuning.for_transfer(right, dtype)
-    return _multiply(spec, *operands, dtype, result), operands
+    return _multiply(spec, *operands, dtype, result, used), (*operands, used)
 
 
 def _backward(
     spec: str, dtype: str, result: str, given: Any, operands: Any, gradient: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, jax.Array, None]:
     """JAX's own rule would multiply by the float32 gradient."""
     left, right, out = spec.replace("->", ",").split(",")
     gradient, result = tuning.for_transfer(gradient, dtype), tuning.transfer_dtype(dtype)
+    multiply = functools.partial(_multiply, dtype=dtype, result=result, used=operands[2])
     return (
-        _multiply(f"{out},{right}->{left}", gradient, operands[1], dtype, result).astype(given[0]),
-        _multiply(f"{left},{out}->{right}", operands[0], gradient, dtype, result).astype(given[1]),
+        multiply(f"{out},{right}->{left}", gradient, operands[1]).astype(given[0]),
+        multiply(f"{left},{out}->{right}", operands[0], gradient).astype(given[1]),
+        None,
     )
 
 

@@ -250,7 +250,10 @@ def _backward(dtype: str, chunk: int, saved: Any, outer: TokenScores) -> tuple[A
     scale = 0.0 if isinstance(outer.total, SymbolicZero) else outer.total
     if isinstance(outer.losses, SymbolicZero):
         gradients = jax.tree.map(lambda gradient: gradient * scale, gradients)
-    else:  # Each token's share is known only now, so the logits are computed again.
+    elif gradients[1] is None and gradients[0] is not None:  # Each token's can still be scaled.
+        factors = scale + outer.losses / jnp.where(weights != 0, weights, 1)
+        gradients = gradients[0] * factors[..., None], None
+    else:  # Each token's share of the table's is known only now, so the logits are computed again.
         shares = scale * weights + jnp.where(weights != 0, outer.losses, 0)
         wanted = gradients[0] is not None, gradients[1] is not None
         gradients = _sweep(dtype, chunk, hidden, table, targets, shares, wanted, weights)[1]

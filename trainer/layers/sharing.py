@@ -17,7 +17,7 @@ class Sharing(NamedTuple):
     sources: Any
     """[batch, unfolded time]: the token of the row that stands in each place."""
     segment_ids: Any
-    """[batch, unfolded time]: one for each sequence, and 0 for padding."""
+    """[batch, unfolded time]: one for each sequence, and others for the padding."""
     places: Any
     """[batch, time]: where each token first stands in the unfolded row."""
 

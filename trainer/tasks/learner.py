@@ -164,4 +164,6 @@ def _require_descent(optimizer: optax.GradientTransformationExtraArgs, params: N
 
 
 def _matrices(params: Named) -> dict[str, bool]:
-    return {name: array.ndim >= 2 for name, array in params.items()}
+    """Experts' biases have two axes too."""
+    biases = (".gate_bias", ".up_bias", ".down_bias")
+    return {name: array.ndim >= 2 and not name.endswith(biases) for name, array in params.items()}

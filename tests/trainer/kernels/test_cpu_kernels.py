@@ -231,3 +231,15 @@ def test_the_loss(seed):
         return losses, correct.at[1].set(False), gradient
 
     assert_as_the_reference(without_the_nans_accuracy, *inputs, tolerance=1e-6, gradients=False)
+
+
+@pytest.mark.parametrize("lengths", [[300, 0], [300, 41], [7, 0], [0, 0]])
+def test_a_product_leaves_out_the_padding_after_the_last_token(lengths):
+    chance, used = np.random.default_rng(0), sum(lengths)
+    x, outer = chance.normal(size=(2, 2, 300, 40)).astype(np.float32)
+    matrix, is_used = chance.normal(size=(40, 40)).astype(np.float32), np.arange(600) < used
+    y, back = jax.vjp(lambda *own: linear(*own, "float32", lengths=jnp.array(lengths)), x, matrix)
+    x, kept = (array * is_used.reshape(2, 300, 1) for array in (x, outer))
+    expected = x @ matrix.T, kept @ matrix, np.einsum("bto,bti->oi", kept, x)
+    for ours, theirs in zip((y, *back(outer)), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-3)

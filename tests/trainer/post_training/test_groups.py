@@ -43,7 +43,7 @@ def test_packing_keeps_every_sequence_whole(seed):
     for row, (sources, segments) in enumerate(
         zip(batch["sharing"]["sources"], batch["sharing"]["segment_ids"], strict=True)
     ):
-        for segment in set(segments.tolist()) - {0}:
+        for segment in set(batch["segment_ids"][row].tolist()) - {0}:
             own = sources[segments == segment]
             inputs, targets, weights = (
                 batch[n][row, own] for n in ("inputs", "targets", "weights")

@@ -135,9 +135,11 @@ class RowFormat:
         for name, zero in self.example_fields.items():
             batch[name] = zeros(zero.dtype, self.examples, *zero.shape)
         if self.unfolding > 1:
+            # As one long segment, padding would cost more attention than all the sequences.
+            own_segments = np.arange(self.unfolded_length, dtype=np.int32) + self.unfolded_length
             batch["sharing"] = {
                 "sources": zeros(np.int32, self.unfolded_length),
-                "segment_ids": zeros(np.int32, self.unfolded_length),
+                "segment_ids": zeros(np.int32, self.unfolded_length) + own_segments,
                 "places": zeros(np.int32, self.length),
             }
         return batch

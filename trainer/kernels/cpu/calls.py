@@ -53,6 +53,8 @@ class Product(NamedTuple):
     first_scale: int = 0
     block_rows: int = 0
     block_columns: int = 0
+    used_rows: Buffer = None
+    """int32 [1]: the result is zero from this row on."""
 
 
 class Pool(NamedTuple):

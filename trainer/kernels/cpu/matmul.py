@@ -41,8 +41,11 @@ def is_product(spec: str) -> bool:
     return is_batched and set(first[-2:]) ^ set(second[-2:]) == set(out[-2:])
 
 
-def einsum(spec: str, left: Any, right: Any, dtype: str, onto: Any = None) -> jax.Array:
-    """In float32, added `onto` an array if there is one."""
+def einsum(
+    spec: str, left: Any, right: Any, dtype: str, onto: Any = None, used: Any = None
+) -> jax.Array:
+    """In float32, added `onto` an array if there is one. All but the first `used` places along the
+    axis `n` count as zeros."""
     first, second, out = spec.replace("->", ",").split(",")
     if out[-2] not in first:
         first, second, left, right = second, first, right, left
@@ -64,6 +67,10 @@ def einsum(spec: str, left: Any, right: Any, dtype: str, onto: Any = None) -> ja
         groups=math.prod(shape[:-2]),
         accumulates=onto is not None,
     )
+    if used is not None and summed == "n":
+        call = call._replace(bounds=jnp.stack([0, used]), splits_depth=True)
+    elif used is not None:
+        call = call._replace(used_rows=used[None])
     return _run(call)
 
 

@@ -161,6 +161,11 @@ def product(call: int, task: int, scratch: int) -> None:
             depth = min(int32_at(p.bounds + 4 * group + 4), depth) - start
     rows, stride = min(p.block_rows, stop - row), 4 * p.columns
     out += row * stride + 4 * column
+    if p.used_rows:
+        used = max(int32_at(p.used_rows) - row, 0)
+        for n in range(used, rows):
+            invoke("memset", (out + n * stride, 0, 4 * count))
+        rows = min(rows, used)
     if rows <= 0:
         return
     if depth <= 0:
