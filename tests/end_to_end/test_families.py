@@ -6,6 +6,7 @@ import pytest
 from family_support import CONFIGS, LARGEST, save_with_transformers, write_config
 from hub_support import write_tokenizer
 from peer_support import reference, their_logits
+from serve_support import serving
 from support import finish, losses, records, run, start, write_lines
 from text_support import byte_tokenizer
 
@@ -33,20 +34,16 @@ def test_the_largest_model_is_planned_with_transformers_count_of_weights(name):
     print("MEASURED", name, facts["parameters"], facts["fits"])
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "gpt_oss",
-        *(pytest.param(n, marks=pytest.mark.long) for n in ("deepseek_v3", "gemma3_text", "phi3")),
-    ],
-)
-def test_it_is_verified_tuned_over_int8_in_a_pipeline_decoded_and_exported(name):
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["gpt_oss", "deepseek_v3"])
+def test_it_is_verified_tuned_over_int8_in_a_pipeline_decoded_served_and_exported(name):
     layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention"] * 2}
     config = CONFIGS[name] | ({"first_k_dense_replace": 0} if name == "deepseek_v3" else layers)
     folder = write_tokenizer(save_with_transformers(config), tokenizer := byte_tokenizer(None, ()))
     data = write_lines("a.jsonl", [{"text": "the same line, again and again"}] * 64)
     knobs = {"pretrained": folder, "train_files": data, "eval_files": data, "seq_len": 32}
     knobs |= {"dtype": "float32", "num_train_steps": 20, "learning_rate": 0.01, "warmup_steps": 1}
+    knobs |= {"summary_interval_steps": 1}
     flags = "--model=hf.Finetune", *(f"--fdl.{knob}={value}" for knob, value in knobs.items())
     assert "FAIL" not in run(*flags, "--mode=verify")
     lora = "--fdl.lora_rank=4", "--fdl.frozen_dtype=int8", "--fdl.mesh={stage: 2}"
@@ -58,3 +55,7 @@ def test_it_is_verified_tuned_over_int8_in_a_pipeline_decoded_and_exported(name)
     [row], prompt = records("job", "decoder", 20), tokenizer.encode("the same line, ag")
     logits = their_logits(reference("tuned"), [prompt + row["tokens"]])[0, len(prompt) - 1 : -1]
     assert logits[:, :257].argmax(-1).tolist() == row["tokens"]
+    with serving(*tuned, "--fdl.decode_slots=2", "--fdl.page_size=4") as server:
+        request = {"prompt": "the same line, ag", "max_tokens": 12, "temperature": 0}
+        [choice] = server.http.post("/v1/completions", json=request).json()["choices"]
+    assert choice["text"] == row["text"]

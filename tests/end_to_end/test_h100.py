@@ -111,16 +111,16 @@ def test_each_kind_of_attention_is_fused_or_says_why_not(
 ):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(driver))
     folder = write_config(LARGEST[name] | {"model_type": name, "num_hidden_layers": 2} | changes)
-    knobs = {"pretrained": folder, "seq_len": 8192, "mesh": {"fsdp": 4, "tensor": 2}}
+    split = "expert" if name == "gpt_oss" else "tensor"  # Half its width is no multiple of 64.
+    knobs = {"pretrained": folder, "seq_len": 8192, "mesh": {"fsdp": 4, split: 2}}
     facts, log = compiled("hf.Finetune", 8, **knobs, dtype="bfloat16", decode_context=16_384)
     told = re.findall("No fused kernel for (.*)", log)
-    assert all(map(str.startswith, told, reasons, strict=True))
+    assert len(told) == len(reasons) and all(map(str.startswith, told, reasons, strict=True))
     assert facts["compiler"] == "gpu" and facts["fits"] == {"h100": True}
     assert (facts["custom_calls"].keys() >= ATTENTION) == (name != "gemma2")
     assert ("__cudnn$fmhaSoftmax" in facts["decode"]["custom_calls"]) == (not reasons)
     assert "rematerialization" not in log and not facts["data_dependent_branches"]
     print(
-        "MEASURED",
         name,
         facts["peak_bytes"],
         facts["bytes"],

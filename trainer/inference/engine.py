@@ -72,12 +72,14 @@ class Engine:
         """A sequence that grows past one of these must be prefilled again, with its new `total`."""
         self._kv_dtype = or_the_models(settings.kv_cache_dtype, model)
         self._layout = CacheLayout(self._runner.cache_spec, self._kv_dtype, settings, self.context)
+        self.windows = self._layout.windows
+        """That of each pool, the widest first. None is that of layers without a window."""
         self._batcher = Batcher(
             self.context,
             self.page_size,
             self.num_slots * (1 + settings.speculative_tokens),
             tuning.packs_weights(mesh.size),
-            self._layout.windows,
+            self.windows,
             bool(self.length_thresholds),
         )
         self.prefill_row = self._batcher.chunk
@@ -196,7 +198,7 @@ class Engine:
             spans = [Span((0,), 0, (0,), allowed=allowed)] * size
             state, _ = self.generate(state._replace(elaborate=kind), spans)
         powers = range(math.ceil(math.log(self.num_slots, 4)) + 1)
-        for power, window in itertools.product(powers, self._layout.windows):
+        for power, window in itertools.product(powers, self.windows):
             state = self.copy_pages(state, [(0, 0)] * 4**power, window)
         return jax.block_until_ready(state)
 
@@ -235,7 +237,7 @@ class Engine:
         return map_stores(new, self._runner.cache_spec, self._scales)
 
     def _with_room(self, pools: list[Pool], spans: Sequence[Span]) -> list[Pool]:
-        for window in self._layout.windows:
+        for window in self.windows:
             last = max((max(span.pages_for(window), default=0) for span in spans), default=0)
             pools = self._grown(pools, window, last)
         return pools
@@ -281,7 +283,7 @@ class Engine:
             Span(tokens[at : at + window], 0, range(n * each, (n + 1) * each))
             for n, at in enumerate(starts)
         ]
-        self.pool_sizes = dict.fromkeys(self._layout.windows, each * len(spans))
+        self.pool_sizes = dict.fromkeys(self.windows, each * len(spans))
         pools = self._new_pools(each * len(spans), "float32")
         state, _ = self.prefill(DecodeState(pools, self._slot(_IDLE, (0, 0), (), 0)), spans)
         largest = jax.jit(

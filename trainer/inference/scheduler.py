@@ -86,6 +86,8 @@ class Scheduler:
         pools = {w: PagePool(n, min(n, engine.first_pages)) for w, n in engine.pool_sizes.items()}
         self.pool = pools[None]
         self.window_pools = {window: pool for window, pool in pools.items() if window}
+        self.pools = [pools[window] for window in engine.windows]
+        """Those that take memory. `pool` may only keep track of what sequences share."""
         self.waiting: collections.deque[Generation] = collections.deque()
         self.running: list[Generation] = []
         self.statistics = Statistics()

@@ -82,7 +82,6 @@ def test_bfloat16_is_as_near_to_float32_as_transformers_is(name):
     theirs = their_logits(reference(folder, "bfloat16"), TOKENS).float().numpy()
     ours = our_logits(TOKENS, pretrained=folder, dtype="bfloat16")
     errors = [np.abs(x - exact).mean() for x in (ours, theirs)]
-    print("MEASURED bf16", name, errors[0] / errors[1])
     assert 0 < errors[0] <= errors[1]
 
 

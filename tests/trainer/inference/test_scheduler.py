@@ -28,7 +28,7 @@ class ListEngine:
         self.prefill_tokens = settings.prefill_tokens or 512
         self.first_pages = self.num_pages // 2 + 1
         self.pool_sizes = {None: self.num_pages} | (windows or {})
-        self.length_thresholds = length_thresholds
+        self.windows, self.length_thresholds = list(self.pool_sizes), length_thresholds
         self.pools = {
             window: [[None] * self.page_size for _ in range(size)]
             for window, size in self.pool_sizes.items()
