@@ -23,7 +23,8 @@ def test_the_largest_model_is_planned_with_transformers_count_of_weights(name):
 
     folder = write_config(LARGEST[name] | {"model_type": name})
     flags = "--mode=inspect", "--model=hf.Finetune", f"--fdl.pretrained={folder}"
-    flags += "--num_devices=256", "--fdl.batch_size=256", "--fdl.mesh={fsdp: -1}"
+    mesh = {"fsdp": -1, "expert": 16 if name in ("gpt_oss", "deepseek_v3") else 1}
+    flags += "--num_devices=256", "--fdl.batch_size=256", f"--fdl.mesh={mesh}"
     with open("log", "w") as log:
         facts = json.loads(finish(start(*flags, "--output_format=json", stderr=log)))
     with torch.device("meta"):
@@ -31,7 +32,7 @@ def test_the_largest_model_is_planned_with_transformers_count_of_weights(name):
         model = transformers.AutoModelForCausalLM.from_config(config)
     biases = [x for key, x in model.named_buffers() if key.endswith("correction_bias")]
     assert facts["parameters"] == sum(x.numel() for x in (*model.parameters(), *biases))
-    print("MEASURED", name, facts["parameters"], facts["fits"])
+    assert facts["fits"]["h200"], facts["bytes"]
 
 
 @pytest.mark.long
