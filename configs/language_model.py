@@ -15,7 +15,13 @@ from ..trainer.job.session import build
 from ..trainer.kernels import target
 from ..trainer.layers.rope import Rope
 from ..trainer.models import lora
-from ..trainer.models.config import LORA_TARGETS, Architecture, DecoderConfig, block_config
+from ..trainer.models.config import (
+    LORA_TARGETS,
+    Architecture,
+    DecoderConfig,
+    block_config,
+    frozen_patterns,
+)
 from ..trainer.models.decoder import Decoder
 from ..trainer.tasks.task import Task
 from .recipe import EvalFiles, Recipe, as_list
@@ -173,6 +179,7 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
         )
         learner = self.learner()
         learner.train_only = lora.ADAPTER if decoder.lora_rank or self.prefix_length else None
+        learner.freeze = [*learner.freeze, *frozen_patterns(decoder.blocks)]
         learner.train_also = as_list(self.train_also)
         if learner.train_only and self.train_new_weights and self.warm_start_dir:
             learner.train_also += self.warm_start_skip

@@ -7,6 +7,7 @@ from typing import Any
 
 import fiddle as fdl
 import flax.linen as nn
+from fiddle import daglish
 
 from ..core.errors import UserError
 from ..layers import Attention, Block, Mlp, MoE, Norm, Rope
@@ -200,6 +201,13 @@ def block_config(arch: Architecture, index: int = 0) -> fdl.Config:
         mlp = fdl.Config(Mlp, **sizes, use_bias="mlp" in arch.biases)
     norms = {"attention_norm": norm_config(arch), "mlp_norm": norm_config(arch)}
     return fdl.Config(Block, attention=attention, mlp=mlp, **norms)
+
+
+def frozen_patterns(blocks: Sequence[fdl.Config]) -> list[str]:
+    """For the weights that layers of these blocks name in their `frozen_weights`."""
+    layers = [fdl.get_callable(x) for x, _ in daglish.iterate(blocks) if isinstance(x, fdl.Config)]
+    names = {name for layer in layers for name in getattr(layer, "frozen_weights", ())}
+    return [rf"\.{name}$" for name in sorted(names)]
 
 
 def _built(config: Any) -> Any:

@@ -4,8 +4,9 @@ their configs may not say. hub/test_families.py compares that pass with Transfor
 import jax
 import numpy as np
 import pytest
-from family_support import CONFIGS, ORIGINAL, YARN, random_family_decoder
+from family_support import CONFIGS, ORIGINAL, YARN, random_family_decoder, write_config
 from hub_support import write_model
+from meshloop.configs import hf
 from meshloop.trainer.core.axes import AXES
 from meshloop.trainer.inference.batches import Batcher, Span
 from meshloop.trainer.inference.generator import TextGenerator
@@ -162,6 +163,11 @@ def test_the_final_soft_cap_is_in_the_loss_and_in_scores():
 def test_a_setting_that_is_not_implemented_is_refused_by_name(name, change, complaint):
     with pytest.raises(UserError, match=complaint):
         table.architecture_of(table.resolve(CONFIGS[name] | change))
+
+
+def test_a_routers_choice_bias_is_frozen():
+    experiment = hf.Finetune(pretrained=write_config(CONFIGS["deepseek_v3"]), freeze="norm")
+    assert experiment.task().learner.freeze == ["norm", r"\.choice_bias$"]
 
 
 def test_latent_attention_refuses_a_prefix():

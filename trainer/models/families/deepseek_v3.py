@@ -1,6 +1,7 @@
 """DeepSeek-V3 and R1: latent attention, and after some dense layers, experts in groups."""
 
 import dataclasses
+from typing import ClassVar
 
 import fiddle as fdl
 import jax
@@ -51,11 +52,12 @@ class DeepSeekArchitecture(Architecture):
 
 class GroupedMoE(MoE):
     """Scores each expert with a sigmoid. A token takes its best groups, by their two best experts,
-    and then the best experts in those. A bias steers the choice alone, so it gets no gradient."""
+    and then the best experts in those. A bias steers the choice alone, and is not trained."""
 
     num_groups: int = 1
     groups_per_token: int = 1
     gate_scale: float = 1.0
+    frozen_weights: ClassVar = ("choice_bias",)
 
     def route(self, logits: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         scores = jax.nn.sigmoid(logits)
