@@ -13,6 +13,7 @@ from ..trainer.data.text import answers
 from ..trainer.data.text.pairs import Pairs
 from ..trainer.data.text.rollout_prompts import RolloutPrompts
 from ..trainer.hub import assets, vocabulary
+from ..trainer.job.companions import REWARD_MODEL
 from ..trainer.loops import rewards
 from ..trainer.tasks.distillation import Distillation
 from ..trainer.tasks.policy_gradient import GroupPolicyGradient, SampledDistribution
@@ -131,7 +132,7 @@ class RewardTuning(Grouped):
                 f"reward_model must be a sequence classifier with one output, and "
                 f"{self.reward_model} is not. hf.RewardModel trains one."
             )
-        return {"reward_model": model}
+        return {REWARD_MODEL: model}
 
     def objective(self) -> fdl.Config:
         cuts = ("temperature", "top_k", "top_p", "min_p", "banned_tokens")

@@ -9,7 +9,7 @@ from typing import Any
 
 from harness import ROOT, SMOLLM, Bench, Run, Settings, execute, metrics, read_lines, write_lines
 
-MODEL, BATCH, PROMPTS, STEPS = f"{SMOLLM}-Instruct", 8, 4, 4
+MODEL, BATCH, PROMPTS, STEPS, ROLLOUTS = f"{SMOLLM}-Instruct", 8, 4, 4, 2
 _ORDER = """
 import sys
 sys.path.insert(0, sys.argv[2])
@@ -31,7 +31,7 @@ def dpo(bench: Bench, rank: int) -> None:
     path = write_lines(bench.scratch / "pairs.jsonl", pairs)
 
     def ours() -> Run:
-        run, job = _train(bench, path, rank, "--model=hf.DPO")
+        run, job = _train(bench, path, rank, STEPS, "--model=hf.DPO")
         seconds = _seconds_for_a_step(job)
         if not rank:  # The reference's scores came before the first step.
             seconds += float(run.errors.partition("Scored the reference in ")[2].split()[0]) / STEPS
@@ -54,11 +54,13 @@ def grpo(bench: Bench, rank: int) -> None:
     module = pathlib.Path(__file__).with_name("rewarded.py")
 
     def ours() -> Run:
-        run, job = _train(bench, path, rank, f"--module={module}", "--model=Rewarded", **sizes)
+        run, job = _train(
+            bench, path, rank, ROLLOUTS, f"--module={module}", "--model=Rewarded", **sizes
+        )
         run.speed = 3600 * PROMPTS * sizes["group_size"] / _seconds_for_a_step(job)
         return run
 
-    peer = _trl(bench, "grpo", (16,), file=path, rank=rank, **sizes)
+    peer = _trl(bench, "grpo", (16,), file=path, rank=rank, steps=ROLLOUTS, **sizes)
     bench.compare(f"GRPO, lora_rank={rank}", {"meshloop": ours}, peer, warm=False, unit="answers/h")
 
 
@@ -66,17 +68,19 @@ def _said(role: str, text: str) -> list[dict[str, str]]:
     return [{"role": role, "content": text}]
 
 
-def _train(bench: Bench, path: pathlib.Path, rank: int, *flags: str, **knobs: Any) -> Any:
+def _train(
+    bench: Bench, path: pathlib.Path, rank: int, steps: int, *flags: str, **knobs: Any
+) -> Any:
     """The rate is too low to change what is sampled, in either program."""
-    knobs |= {"num_train_steps": STEPS, "summary_interval_steps": 1, "learning_rate": 1e-7}
+    knobs |= {"num_train_steps": steps, "summary_interval_steps": 1, "learning_rate": 1e-7}
     run, job = bench.meshloop(*flags, pretrained=MODEL, train_files=path, lora_rank=rank, **knobs)
     shutil.rmtree(job / "checkpoints")
     return run, job
 
 
 def _seconds_for_a_step(job: pathlib.Path) -> float:
-    first, *_, last = (row["elapsed_seconds"] for row in metrics(job, "train"))
-    return (last - first) / (STEPS - 1)
+    times = [row["elapsed_seconds"] for row in metrics(job, "train")]
+    return (times[-1] - times[0]) / (len(times) - 1)
 
 
 def _trl(bench: Bench, work: str, microbatches: tuple[int, ...], **options: Any) -> Settings:

@@ -36,14 +36,13 @@ from ..models.answers import can_share_prompts
 from ..models.decoder import Decoder
 from ..tasks.learner import Learner
 from ..tasks.task import Task, TrainState
-from .checksum import require_unchanged
+from .companions import Companions
 from .frozen import quantize_into, quantized_shapes
 from .memory import StepPlan, Workload, choose_plan
 from .resolve import resolve
 
 REFERENCE = "reference"
 """The asset that tells where a job's objective began."""
-_BESIDE_THE_OBJECTIVE = ("reward_model",)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,39 +115,14 @@ class Session:
                 objective and objective.uses_reference and self.task.stores_reference
             )
         self._scores = bool({"train", "eval"} & set(roles))
-        self._companions = {
+        sessions = {
             name: Session(resolve(own, None, training=False), runtime, (), self.backend)
             for name, own in (experiment.companions() if self._scores else {}).items()
         }
-        self.task.companions = {
-            name: own.task.model
-            for name, own in self._companions.items()
-            if name not in _BESIDE_THE_OBJECTIVE
-        }
-        self._companion_weights: dict[str, Tree] = {}
-
-    def companion(self, name: str) -> Session:
-        return self._companions[name]
-
-    def companion_weights(self, name: str) -> Tree:
-        """Read once. They must be those that the job's checkpoint was trained with."""
-        if name not in self._companion_weights:
-            params = self._companions[name].weights(None).params
-            if "train" in self.datasets:
-                what = f"{name}, with which this job began,"
-                require_unchanged(self.experiment.assets.values, f"{name}_checksum", params, what)
-            self._companion_weights[name] = params
-        return self._companion_weights[name]
-
-    def companion_fingerprints(self) -> list[str]:
-        return [own.identify(None)[1] for own in self._companions.values()]
-
-    def objective_companions(self) -> dict[str, Tree]:
-        return {name: self.companion_weights(name) for name in self.task.companions}
-
-    @property
-    def companion_layouts(self) -> dict[str, Tree]:
-        return {name: self._companions[name].layout for name in self.task.companions}
+        self.companions = Companions(
+            sessions, experiment.assets.values if "train" in roles else None
+        )
+        self.task.companions = self.companions.models_in_step()
 
     @property
     def continues_its_objective(self) -> bool:
@@ -206,7 +180,7 @@ class Session:
         """How steps on `dataset` fit the devices. For training, the task takes the remat chosen."""
         state = self.state_layout if dataset.is_training and self.task.learner else None
         rows = cdiv(rows_in_a_batch(dataset), self.backend.row_shards)
-        held = state or self.layout, self.companion_layouts, isinstance(dataset, PackingDataset)
+        held = state or self.layout, self.companions.layouts(), isinstance(dataset, PackingDataset)
         work = Workload(self.task, self.backend, self.float_layout, *held)
         plan = choose_plan(work, row, rows, self.experiment.microbatches)
         if state:
@@ -237,7 +211,7 @@ class Session:
         if checkpoint is None:
             params = self._pretrained(dtype, packer)
             return Weights(
-                *self.identify(None), params, key, companions=self.objective_companions()
+                *self.identify(None), params, key, companions=self.companions.weights_in_step()
             )
         require_same_weights(checkpoint, wanted)
         names = {name: stored_name(checkpoint, name, self.experiment.use_ema) for name in wanted}
@@ -255,7 +229,7 @@ class Session:
             params = packer.result()
         rest = trees.fill(rest, restored)
         own = params, np.asarray(rest["rng"]), rest["model_state"]
-        frozen = self._reference_in(checkpoint), self.objective_companions()
+        frozen = self._reference_in(checkpoint), self.companions.weights_in_step()
         return Weights(*self.identify(checkpoint), *own, *frozen)
 
     def identify(self, checkpoint: Checkpoint | None) -> tuple[int, str]:

@@ -47,7 +47,7 @@ def _lengths() -> jax.Array | None:
     context = current_context()
     if context.sharing:
         return context.real.sum(1)
-    return context.placement and context.placement.lengths
+    return context.placement.lengths if context.placement else None
 
 
 def adapter_of(

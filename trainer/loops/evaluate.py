@@ -15,7 +15,7 @@ from ..job import reference
 from ..job.folder import Launch
 from ..job.passes import Pass
 from ..job.session import Session, Weights
-from .rollouts import RewardEvaluation
+from .evaluate_rewards import RewardEvaluation
 
 _SHOWN_EXAMPLES = 16
 
@@ -29,7 +29,7 @@ class Evaluation(Pass):
         reference.require_beginning(session)
         content = dataset.prepare(session.runtime)
         reference.store_scores(session, [dataset])
-        companions = session.companion_fingerprints()
+        companions = session.companions.fingerprints()
         super().__init__(
             session, launch, dataset, [content, *companions] if companions else content
         )

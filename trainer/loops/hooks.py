@@ -10,8 +10,8 @@ from ..core.protocols import Record
 from ..distributed import processes
 from ..job.passes import Pass
 from ..job.summaries import Summaries
-from .rollouts import for_people
 from .run import Run
+from .sampler import for_people
 
 _HEADLINES = ("reward", "preference_accuracy", "accuracy")
 

@@ -13,6 +13,7 @@ from ..core.errors import RunError, UserError
 from ..core.protocols import Record
 from ..data.text.groups import Group, row_length
 from ..data.text.pairs import RewardPairs
+from ..job.companions import REWARD_MODEL
 from ..job.scoring import GroupScorer
 from ..job.session import Session
 
@@ -69,8 +70,8 @@ class RewardModel:
     """Scores answers with a companion, in that one's own tokenizer and chat template."""
 
     def __init__(self, session: Session, answers_at_once: int) -> None:
-        self._session = companion = session.companion("reward_model")
-        self._params = session.companion_weights("reward_model")
+        self._session = companion = session.companions.sessions[REWARD_MODEL]
+        self._params = session.companions.weights(REWARD_MODEL)
         pairs = companion.experiment.text_dataset("rewards", "eval_files")  # type: ignore[attr-defined]
         pairs.batch_size, pairs.shares_prompts = answers_at_once, False
         self._pairs: RewardPairs = build(pairs)

@@ -107,7 +107,7 @@ class Run:
         assert session.task.learner
         session.task.learner.check({name: named[name] for name in session.task.trainable(named)})
         self.state = restore.initial_state(session, checkpoint, warm_source)
-        self.state = self.state.replace(companions=session.objective_companions())
+        self.state = self.state.replace(companions=session.companions.weights_in_step())
         self._saved_step = self.step if self.start.is_own else None
         self._launch_id = processes.on_leader(lambda: uuid.uuid4().hex)
         self._results: Record = {}

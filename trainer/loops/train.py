@@ -97,7 +97,6 @@ class Trainer(Run):
         if self.rollouts:
             place = self.step, self.position, self.stop
             batches, microbatches = self.rollouts.feed(lambda: self.state.params, *place)
-            self.meter.restart()
         else:
             batches, microbatches = session.feed(self.data, self.position, self.stop)
         stack.enter_context(contextlib.closing(batches))
@@ -106,6 +105,8 @@ class Trainer(Run):
         stop = stack.enter_context(StopRequests())
         if not self.best.is_wanted:  # Otherwise the checkpoint has to record the score.
             self.check_stop = stop.check
+        if session.task.objective:  # Its first step may be done before the meter is first used.
+            self.meter.restart()
         for batch, _ in batches:
             for hook in self.hooks:
                 hook.before_step(self.step + 1, self.state)

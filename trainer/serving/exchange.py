@@ -119,7 +119,7 @@ class Exchange(Response):
             raise Refusal(400, str(error)) from None
         engine = generator.schedulers[0].engine
         for request in requests if fills else ():
-            room = min(engine.context, engine.num_pages * engine.page_size) - len(request.prompt)
+            room = engine.longest_sequence - len(request.prompt)
             request.sampling.max_new_tokens = max(room, least)
         return requests, turn
 

@@ -14,8 +14,11 @@ _OF_SCHEDULERS: dict[str, tuple[str, Callable[[Scheduler], int]]] = {
         "Sequences that wait for a slot or pages.",
         lambda each: len(each.waiting),
     ),
-    "pages_used": ("Pages that sequences hold.", lambda each: len(each.pool.holders)),
-    "pages": ("Pages in the pool.", lambda each: each.pool.num_pages),
+    "pages_used": (
+        "Pages that sequences hold.",
+        lambda each: sum(len(pool.holders) for pool in each.pools),
+    ),
+    "pages": ("Pages in the pool.", lambda each: sum(pool.num_pages for pool in each.pools)),
 }
 
 

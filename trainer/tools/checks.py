@@ -58,7 +58,7 @@ class Checks:
         )
         params = jax.device_put(params, jax.tree.map(lambda x: x.sharding, state.params))
         self._state = state.replace(params=params, opt_state=None, ema={})
-        self._state = self._state.replace(companions=session.objective_companions())
+        self._state = self._state.replace(companions=session.companions.weights_in_step())
         self._multiple = 2 * jax.device_count()
 
     def all(self) -> dict[str, Callable[[], str | None]]:

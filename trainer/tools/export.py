@@ -2,13 +2,15 @@
 
 import os
 import pathlib
+from typing import Any
 
 import jax
+import numpy as np
 
 from ..config.experiment import Experiment
 from ..core import console, files, trees
 from ..core.errors import UserError
-from ..core.protocols import Record
+from ..core.protocols import Record, Tree
 from ..hub import export as hub
 from ..hub.card import write_card
 from ..hub.load import HubWeights
@@ -16,7 +18,7 @@ from ..job import history
 from ..job.finder import CheckpointFinder
 from ..job.folder import Launch
 from ..job.session import Session
-from ..kernels.quantized import dequantized
+from ..kernels.quantized import dequantized, is_quantized
 from ..loops.follow import open_weights
 from ..models import lora
 from ..models.classifier import Classifier
@@ -57,7 +59,9 @@ def export(
     is_classifier = isinstance(task.model, Classifier)
     trained = [name for name in trained if not (is_classifier and name == "head")]
     if adapter and (
-        base is None or session.experiment.warm_start_dir or not all(map(lora.is_adapter, trained))
+        base is None
+        or not all(map(lora.is_adapter, trained))
+        or (session.experiment.warm_start_dir and not _is_over(base, session, weights.params))
     ):
         raise UserError(
             "--export_adapter needs a pretrained model of which only LoRA weights were trained."
@@ -87,6 +91,18 @@ def export(
         console.say(
             f"In {dtype}, a weight that tuning moved by under {least:.2%} may be as it was."
         )
+
+
+def _is_over(base: HubWeights, session: Session, params: Tree) -> bool:
+    """Whether a warm start has brought nothing but adapters."""
+    ours = trees.flatten(params, is_quantized)
+
+    def is_kept(name: str, published: Any) -> bool:
+        pair = ours[name], session.hold(name, published)
+        is_added = lora.is_adapter(name) or name == "head"
+        return is_added or jax.tree.all(jax.tree.map(np.array_equal, *pair))
+
+    return all(base.load(trees.flatten(session.float_layout), is_kept).values())
 
 
 def _account(session: Session, launch: Launch, step: int) -> tuple[Record, dict[str, Record]]:

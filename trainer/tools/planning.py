@@ -82,7 +82,9 @@ class JobPlan:
     def traced_training(self, plan: StepPlan) -> Any:
         assert self.data
         rows = plan.rows * plan.microbatches * self.backend.row_shards
-        state = self.session.state_layout.replace(companions=self.session.companion_layouts)
+        state = self.session.state_layout.replace(
+            companions=self.session.companions.layouts_in_step()
+        )
         batch = jax.tree.map(
             lambda x: _abstract(x, self.backend.by_rows).update(shape=(rows, *x.shape[1:])),
             self.row | {"row_ids": np.zeros(1, np.int32)},

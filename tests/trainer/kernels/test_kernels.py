@@ -170,3 +170,20 @@ def test_the_cpus_forms_of_linear_equal_the_reference(dtype, rows):
     with target.use(target.ANY_ACCELERATOR):
         expected = run(x, matrix, compute)
     np.testing.assert_allclose(run(x, matrix, compute), expected, atol=3e-3)
+
+
+def test_each_tokens_gradient_is_right_beside_a_frozen_table():
+    chance = np.random.default_rng(0)
+    hidden, table = (jnp.float32(chance.normal(size=shape)) for shape in ((2, 9, 8), (30, 8)))
+    targets, shares = chance.integers(0, 30, (2, 9)), chance.normal(size=(2, 9))
+    weights = np.float32(chance.integers(0, 3, (2, 9)))
+
+    def fused(hidden):
+        scores = token_logprobs.fused_token_scores(hidden, table, targets, weights, "float32")
+        return (scores.losses * shares).sum() + 0.5 * scores.total
+
+    def plain(hidden):
+        losses = optax.softmax_cross_entropy_with_integer_labels(hidden @ table.T, targets)
+        return (losses * (shares * (weights != 0) + 0.5 * weights)).sum()
+
+    np.testing.assert_allclose(jax.grad(fused)(hidden), jax.grad(plain)(hidden), atol=1e-4)

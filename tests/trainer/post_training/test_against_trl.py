@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 from hub_support import edit_json, write_model
 from meshloop.configs import hf
-from meshloop.trainer.loops import rollouts
+from meshloop.trainer.loops import sampler
 from post_training_support import ONE_SGD_STEP, Lower, pair_rows, write_prompts
 from support import losses, read_lines, records, write_lines
 
@@ -194,7 +194,7 @@ def test_grpo(monkeypatch, normalization, loss_type, scale, kl_weight):
     import torch
     import trl
 
-    base, sampled, sample = write_model(), [], rollouts.Sampler.__call__
+    base, sampled, sample = write_model(), [], sampler.Sampler.__call__
     edit_json(base / "generation_config.json", eos_token_id=list(range(200, 257)))
 
     def recorded(self, *arguments):
@@ -207,7 +207,7 @@ def test_grpo(monkeypatch, normalization, loss_type, scale, kl_weight):
         def reward(self, row, text):
             return 1.0 if row["id"] == "p1" else super().reward(row, text)
 
-    monkeypatch.setattr(rollouts.Sampler, "__call__", recorded)
+    monkeypatch.setattr(sampler.Sampler, "__call__", recorded)
     knobs = {"loss_normalization": normalization, "advantage_scale": scale, "kl_weight": kl_weight}
     knobs |= {"temperature": 0.6, "clip_high": 0.28, "batch_size": 3, "learning_rate": 0.1}
     loss = second_step(Sparse, pretrained=str(base), train_files=write_prompts(3), **knobs)

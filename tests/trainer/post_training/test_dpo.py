@@ -94,6 +94,11 @@ def test_the_reference_of_an_adapter_is_that_adapter_as_the_job_began(knobs):
     kept = {n[10:]: x for n, x in arrays("dpo", 3).items() if n.startswith("reference.")}
     assert_same_state(kept, {name: x for name, x in tuned.items() if "lora" in name})
 
+    meshloop.export(hf.DPO(), "dpo", output_dir="adapter", export_adapter=True)
+    write_model(std=0.1)  # The job's other weights are now no longer those that are published.
+    with pytest.raises(meshloop.UserError, match="only LoRA weights were trained"):
+        meshloop.export(hf.DPO(), "dpo", output_dir="misfit", export_adapter=True)
+
     def reference_scores(step):
         rows = records("dpo", "eval", step)
         return [row["chosen_logprob"] - row["chosen_reward"] / 0.1 for row in rows]

@@ -1,0 +1,43 @@
+"""The other modes, on each kind of post-training."""
+
+import pytest
+from hub_support import write_model
+from meshloop.configs import hf
+from post_training_support import Lower, pair_rows, write_prompts
+from support import write_lines
+
+import meshloop
+
+
+@pytest.fixture(params=["dpo", "grpo", "distill", "classifier", "reward"])
+def experiment(request):
+    pairs, base = pair_rows(24), {"pretrained": str(write_model()), "seq_len": 64}
+    texts = [{"text": x[side], "label": side} for x in pairs for side in ("chosen", "rejected")]
+    pairs, texts = write_lines("pairs.jsonl", pairs), write_lines("texts.jsonl", texts)
+    teacher = str(write_model("teacher", std=0.3))
+    kind, knobs = {
+        "dpo": (hf.DPO, {"train_files": pairs}),
+        "grpo": (Lower, {"train_files": write_prompts(), "kl_weight": 0.1}),
+        "distill": (hf.Distill, {"train_files": texts, "teacher": teacher}),
+        "classifier": (hf.Classifier, {"train_files": texts}),
+        "reward": (hf.RewardModel, {"train_files": pairs, "lora_rank": 2}),
+    }[request.param]
+    return kind(**base, **knobs)
+
+
+def test_preview_and_inspect(experiment):
+    found = meshloop.preview(experiment)["datasets"]["train"]
+    assert found["rows"] in (8, 24, 48) and found["examples"][0]["text"]
+    assert meshloop.inspect(experiment, accelerator="h100")["fits"] == {"h100": True}
+
+
+@pytest.mark.extended
+def test_the_step_lowers_for_an_accelerator(experiment):
+    facts = meshloop.inspect(experiment, accelerator="h100", num_devices=2, compile=True)
+    assert any("cudnn" in name for name in facts["custom_calls"])
+
+
+@pytest.mark.extended
+@pytest.mark.long
+def test_verify(experiment):
+    assert "a resume is exact" in meshloop.verify(experiment)
