@@ -1,7 +1,7 @@
 """The other modes, on each kind of post-training."""
 
 import pytest
-from hub_support import write_model
+from hub_support import edit_json, write_model
 from meshloop.configs import hf
 from post_training_support import Lower, pair_rows, write_prompts
 from support import write_lines
@@ -32,9 +32,12 @@ def test_preview_and_inspect(experiment):
 
 
 @pytest.mark.extended
-def test_the_step_lowers_for_an_accelerator(experiment):
-    facts = meshloop.inspect(experiment, accelerator="h100", num_devices=2, compile=True)
-    assert any("cudnn" in name for name in facts["custom_calls"])
+def test_the_step_lowers_for_a_tpu_with_fused_attention(experiment):
+    for folder in ("model", "teacher"):  # No weight is read, and the kernel needs large heads.
+        edit_json(f"{folder}/config.json", head_dim=128)
+    experiment.dtype = "bfloat16"
+    facts = meshloop.inspect(experiment, accelerator="tpu-v5p", num_devices=4, compile=True)
+    assert facts["custom_calls"]["tpu_custom_call"] >= 2
 
 
 @pytest.mark.extended
