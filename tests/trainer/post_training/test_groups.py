@@ -161,6 +161,16 @@ def test_bad_pairs_are_counted_and_named(capsys):
         prepared(Pairs, write_lines("other.jsonl", [{"good": "a", "bad": "b"}]))
 
 
+def test_a_prompt_under_another_name_is_not_dropped():
+    path = write_lines("pairs.jsonl", [{"Question": "Up?", "chosen": "yes", "rejected": "no"}])
+    with pytest.raises(meshloop.UserError, match="does not read the column 'Question'"):
+        prepared(Pairs, path)
+    renamed = prepared(Pairs, path, source={"columns": {"question": "prompt"}})
+    assert sides(renamed)[0][0][0].startswith("Up?yes")
+    whole = {"question": "Up?", "chosen": "Up? yes", "rejected": "Up? no"}
+    assert sides(prepared(Pairs, write_lines("whole.jsonl", [whole])))[0][0][1].startswith(" yes")
+
+
 def test_an_epoch_has_each_pair_once_for_any_number_of_processes():
     data = prepared(Pairs, write_lines("pairs.jsonl", pair_rows(9)), is_training=True)
     for parts in ([range(4)], [range(1), range(1, 4), range(4, 4)]):

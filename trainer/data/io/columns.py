@@ -28,6 +28,7 @@ _ALL_FIELDS = {
 }
 IGNORE = "ignore"
 _PART_OF_A_PROMPT = {"input", "context", "system", "system_prompt", "instruction", "history"}
+_A_WHOLE_PROMPT = {"question", "query", "problem", "instruction", "input"}
 _OTHER_NAMES = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",
@@ -163,6 +164,8 @@ class Columns:
             return False
         if name in _PART_OF_A_PROMPT or name == "weight":
             return True
+        if name in _A_WHOLE_PROMPT and "chosen" in self.fields:
+            return True
         settings = self.fields - _ALL_FIELDS
         return bool(settings and (name in _OTHER_SETTINGS or nearest(name, settings, cutoff=0.9)))
 
@@ -175,6 +178,13 @@ class Columns:
         if name == "weight":
             is_scored = "text" in self.fields and "text" not in fields
             matters = is_scored and text not in ("", "1", "1.0")
+        elif name in _A_WHOLE_PROMPT and "chosen" in fields and "prompt" not in fields:
+            # A pair may do without a prompt, but only if its sides hold that.
+            side = fields["chosen"]
+            is_text = isinstance(side, str) and not formats.messages_in(dict(fields), "chosen")
+            matters = is_text and text not in side
+        elif name in _A_WHOLE_PROMPT - _PART_OF_A_PROMPT:
+            matters = False
         elif name in _PART_OF_A_PROMPT:
             has_parts = "prompt" in fields and "messages" not in fields
             is_system = name.startswith("system") and "'system'" not in whole.replace('"', "'")
