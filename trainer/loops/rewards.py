@@ -72,7 +72,7 @@ class RewardModel:
     def __init__(self, session: Session, answers_at_once: int) -> None:
         self._session = companion = session.companions.sessions[REWARD_MODEL]
         self._params = session.companions.weights(REWARD_MODEL)
-        pairs = companion.experiment.text_dataset("rewards", "eval_files")  # type: ignore[attr-defined]
+        pairs = companion.experiment.text_dataset("rewards", "eval_files")
         pairs.batch_size, pairs.shares_prompts = answers_at_once, False
         self._pairs: RewardPairs = build(pairs)
         self._scorer = GroupScorer(companion, self._pairs, _first_score)
