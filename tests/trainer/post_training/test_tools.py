@@ -3,8 +3,15 @@
 import pytest
 from hub_support import edit_json, write_model
 from meshloop.configs import hf
-from post_training_support import Lower, pair_rows, write_prompts
-from support import write_lines
+from post_training_support import (
+    ONE_SGD_STEP,
+    Lower,
+    assert_close_weights,
+    pair_rows,
+    weights_of,
+    write_prompts,
+)
+from support import losses, write_lines
 
 import meshloop
 
@@ -44,3 +51,19 @@ def test_the_step_lowers_for_a_tpu_with_fused_attention(experiment):
 @pytest.mark.long
 def test_verify(experiment):
     assert "a resume is exact" in meshloop.verify(experiment)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("experiment", ["distill", "classifier", "reward"], indirect=True)
+def test_a_step_does_not_depend_on_how_it_is_split(experiment):
+    """A student's `batch_size` counts packed rows, so its packing stays as it is."""
+    setups = {
+        "plain": {},
+        "pmap": {"mesh": None, "packing": isinstance(experiment, hf.Distill)},
+        "sharded": {"mesh": {"fsdp": 2, "tensor": 2}, "microbatches": 2},
+    }
+    for job, setup in setups.items():
+        knobs = ONE_SGD_STEP | {"learning_rate": 0.1} | setup
+        meshloop.train_and_evaluate(experiment.with_knobs(**knobs), job_log_dir=job)
+        assert losses(job) == pytest.approx(losses("plain"), abs=1e-5)
+        assert_close_weights(weights_of(job, 1), weights_of("plain", 1))
