@@ -98,13 +98,17 @@ def _generator(
 
 
 def _defaults(experiment: Experiment) -> Record:
-    """OpenAI's own, except for what this command has set. The experiment's suit its own prompts."""
+    """The sampling knobs for what a request leaves out: OpenAI's defaults, except where this
+    command sets a knob. It resets the experiment's own, which are meant for its own prompts."""
     own = experiment.overridden() & Sampling.knobs().keys()
     for name in own & _SET_BY_EACH_CALL:
         raise UserError(f"{name} has no effect in --mode=serve.")
-    for name in (Sampling.knobs().keys() & experiment.knobs().keys()) - own:
+    defaults = {"temperature": 1.0} | {name: getattr(experiment, name) for name in own}
+    # This one is valid only beside `logprobs`, which each request sets for itself.
+    kept = own - {"logprobs_as_sampled"}
+    for name in (Sampling.knobs().keys() & experiment.knobs().keys()) - kept:
         setattr(experiment, name, getattr(Sampling, name))
-    return {"temperature": 1.0} | {name: getattr(experiment, name) for name in own}
+    return defaults
 
 
 def _names(experiment: Experiment) -> list[str]:

@@ -296,6 +296,17 @@ def test_a_follower_with_a_key_swaps_weights_compiles_nothing_and_drains(monkeyp
 
 
 @pytest.mark.extended
+def test_logprobs_as_sampled_applies_to_the_requests_that_ask_for_logprobs(job):
+    request = {"prompt": "x", "max_tokens": 2, "top_k": 1, "ignore_eos": True}
+    with serving(*SMALL, f"--job_log_dir={job}", "--fdl.logprobs_as_sampled=true") as server:
+        plain, scored = (
+            server.http.post("/v1/completions", json=request | more).json()["choices"][0]
+            for more in ({}, {"logprobs": 0})
+        )
+    assert plain["logprobs"] is None and scored["logprobs"]["token_logprobs"] == [0, 0]
+
+
+@pytest.mark.extended
 def test_a_follower_takes_a_new_jobs_tokenizer_too():
     def train(text):
         pathlib.Path("a.txt").write_text(text * 50)

@@ -1,5 +1,6 @@
-"""Refuses what an author has written on an experiment but nothing would use."""
+"""Finds the overrides, of methods and of knobs, that nothing would use."""
 
+from ..core import console
 from ..core.errors import UserError, nearest
 from .experiment import Experiment
 from .knobs import authored_classes, names_read_by
@@ -15,6 +16,32 @@ _KNOBS_BEHIND = {
     ),
     "gradient_transformation": ("optimizer", "beta1", "beta2", "weight_decay"),
 }
+
+
+# Each knob has no effect while the other has one of these values.
+_SWITCHED_OFF_BY: dict[str, tuple[str, tuple[object, ...]]] = {
+    "beta1": ("optimizer", ("adafactor",)),
+    "beta2": ("optimizer", ("adafactor", "sgd")),
+    "final_lr_fraction": ("schedule", ("constant",)),
+    "warm_start_rules": ("warm_start_dir", (None,)),
+    "calibration_files": ("kv_cache_dtype", ("auto", "float32", "bfloat16", "int8")),
+    **dict.fromkeys(("lora_alpha", "lora_targets"), ("lora_rank", (0,))),
+    **dict.fromkeys(
+        ("rope_theta", "rope_factor", "rope_original_context"), ("positions", ("learned",))
+    ),
+    **dict.fromkeys(
+        ("experts_per_token", "normalize_gates", "balance_loss_weight"), ("num_experts", (0,))
+    ),
+}
+
+
+def warn_of_unused_knobs(experiment: Experiment) -> None:
+    """They are no error, since one command may serve several settings, as in a sweep."""
+    values, read = experiment.knob_values(), names_read_by(authored_classes(type(experiment)))
+    for name in sorted(experiment.overridden() & (_SWITCHED_OFF_BY.keys() - read)):
+        switch, off = _SWITCHED_OFF_BY[name]
+        if switch in values and values[switch] in off:
+            console.say_once(f"{name} has no effect with {switch}={values[switch]}.")
 
 
 def refuse_unused(experiment: Experiment) -> None:

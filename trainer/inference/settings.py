@@ -75,15 +75,15 @@ class Sampling(Knobs):
                 f"min_new_tokens ({self.min_new_tokens}) "
                 f"exceeds max_new_tokens ({self.max_new_tokens})."
             )
+        if self.logprobs_as_sampled and not self.logprobs:
+            raise UserError("logprobs_as_sampled has no effect without logprobs=true.")
         if "" in self.stop_strings:
             raise UserError("stop cannot hold an empty string.")
         named = {*self.banned_tokens, *(self.eos_ids or ())}
         if named and max(named) >= vocab_size:
             raise UserError(f"The token {max(named)} is outside the vocabulary of {vocab_size}.")
-        if (
-            len({*self.banned_tokens, *((self.min_new_tokens and self.eos_ids) or ())})
-            == vocab_size
-        ):
+        barred_endings = (self.eos_ids or ()) if self.min_new_tokens else ()
+        if len({*self.banned_tokens, *barred_endings}) == vocab_size:
             raise UserError(f"banned_tokens leaves none of the {vocab_size} tokens to choose.")
         if self.num_beams > 1:
             self.require_defaults("Beam search", _NOT_WITH_BEAMS)

@@ -78,6 +78,7 @@ class Session:
         """Builds the task and the datasets of the given `roles`: train, eval or decode."""
         self.experiment, self.runtime = experiment.frozen(), runtime
         overrides.refuse_unused(experiment)
+        overrides.warn_of_unused_knobs(experiment)
         self.backend: Backend = backend or (
             PmapBackend()
             if experiment.mesh is None

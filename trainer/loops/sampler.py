@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from ..core.arithmetic import round_up
+from ..core.errors import UserError
 from ..core.protocols import Record, Tree, means
 from ..data.text import conversation
 from ..data.text.rollout_prompts import RolloutPrompts
@@ -28,15 +29,20 @@ class Sampler:
         self._rewards: dict[str, rewards.Reward] = session.experiment.rewards()  # type: ignore[attr-defined]
         self.prompts_at_once = prompts.batch_size
         settings = decode_settings(session)[1]
+        if getattr(session.experiment, "num_fewshot", 0):
+            raise UserError(
+                "num_fewshot has no effect on rollouts. Put the examples into the prompts, for "
+                "example with row_template."
+            )
         if not prompts.is_training:
             self.prompts_at_once = max(prompts.batch_size, settings.decode_slots // count)
         answers = self.prompts_at_once * count
         has_model = any(reward.function is None for reward in self._rewards.values())
         self._reward_model = rewards.RewardModel(session, answers) if has_model else None
-        most = session.task.model.config.architecture.context
+        model_context = session.task.model.config.architecture.context
         self._engine = {
             "decode_slots": min(settings.decode_slots, answers),
-            "decode_context": min(round_up(prompts.longest, 64), max(most, prompts.longest)),
+            "decode_context": _context_for(prompts, settings.decode_context, model_context),
         }
 
     def __call__(self, params: Tree, numbers: Sequence[int], first_seed: int) -> list[list[Record]]:
@@ -101,6 +107,18 @@ class Sampler:
             }
             for answer in answers
         ]
+
+
+def _context_for(prompts: RolloutPrompts, asked: int | None, model_context: int) -> int:
+    """By default, just enough for the longest prompt and a whole answer."""
+    needed = prompts.longest
+    if asked and asked < needed:
+        raise UserError(
+            f"decode_context={asked} would cut answers short: the longest prompt of the dataset "
+            f"{prompts.name} and max_new_tokens need {needed}. Raise it, or lower seq_len to "
+            "leave long prompts out."
+        )
+    return asked or min(round_up(needed, 64), max(model_context, needed))
 
 
 def for_people(answer: Record) -> Record:

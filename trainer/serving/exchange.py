@@ -100,6 +100,8 @@ class Exchange(Response):
         """Away from the engine's thread, since templates, tokenizers and schemas take time."""
         given = {name: value for name, value in call.settings().items() if value is not None}
         settings = self._service.defaults | given
+        if not settings["logprobs"]:
+            settings.pop("logprobs_as_sampled", None)
         fills = call.is_chat and "max_new_tokens" not in settings
         least = max(settings.get("min_new_tokens", 0), 1 if fills else _COMPLETION_TOKENS)
         settings.setdefault("max_new_tokens", least)

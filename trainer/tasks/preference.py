@@ -40,11 +40,13 @@ class DirectPreference(Objective):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BradleyTerry(Objective):
-    """Trains a `Classifier` with one output to give the chosen answer the higher reward."""
+    """Trains a `Classifier` with one output to give the chosen answer the higher reward, by
+    the pair's margin if it has one (Touvron et al., 2023)."""
 
     def compute_loss(self, model: Any, batch: Batch, **companions: Any) -> tuple[Metrics, Batch]:
         rewards = model.scores(batch)[..., 0]
-        return _compared(batch, -jax.nn.log_sigmoid(rewards[..., 0] - rewards[..., 1]), rewards)
+        lead = rewards[..., 0] - rewards[..., 1] - batch["margins"]
+        return _compared(batch, -jax.nn.log_sigmoid(lead), rewards)
 
 
 def _compared(batch: Batch, losses: jax.Array, rewards: jax.Array) -> tuple[Metrics, Batch]:

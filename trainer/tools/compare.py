@@ -12,6 +12,8 @@ from . import plots
 
 Record = dict[str, Any]
 _MOST_JOBS, _MOST_POINTS = len(plots.MARKS), 2000
+_PLOTTED = ("reward", "loss", "exact_match")
+"""A curve shows the first of these that it has. GRPO's loss says nothing of its progress."""
 
 
 def compare(names: Sequence[str], output_dir: str | None, as_json: bool) -> Record:
@@ -38,7 +40,7 @@ def compare(names: Sequence[str], output_dir: str | None, as_json: bool) -> Reco
             rows = history.read_rows(folder)
             last = rows[-1] if rows else {}
             finals[name] |= {f"{part} {key}": x for key, x in last.items() if "/" not in key}
-            metric = "loss" if "loss" in last else "exact_match"
+            metric = next((each for each in _PLOTTED if each in last), "loss")
             points = [(row["step"], row[metric]) for row in rows if row.get(metric) is not None]
             if points:
                 kept = points[::-1][:: 1 + len(points) // _MOST_POINTS][::-1]

@@ -5,9 +5,9 @@ import warnings
 import pytest
 from meshloop.configs import lm
 from meshloop.registry import load_module
-from meshloop.trainer.config import values
+from meshloop.trainer.config import overrides, values
 from meshloop.trainer.config.runtime import cache_folder, make_runtime
-from meshloop.trainer.core import hardware
+from meshloop.trainer.core import console, hardware
 
 import meshloop
 
@@ -212,3 +212,20 @@ def test_an_unquoted_item_is_read_as_the_wanted_type(text, kind, value):
 def test_text_never_loses_its_brackets(knob, text):
     with pytest.raises(meshloop.UserError, match="text in brackets, or a list of one"):
         lm.Quickstart().set_from_text(knob, text)
+
+
+def test_a_knob_that_another_switches_off_is_reported(capsys):
+    class ReadsIt(lm.Quickstart):
+        def gradient_transformation(self, schedule):
+            return self.beta2
+
+    console.say_once.cache_clear()
+    quiet = lm.Quickstart(beta2=0.9, rope_theta=5.0), ReadsIt(optimizer="sgd", beta2=0.9)
+    for experiment in (*quiet, lm.Quickstart(optimizer="sgd")):
+        overrides.warn_of_unused_knobs(experiment)
+    assert not capsys.readouterr().err
+    overrides.warn_of_unused_knobs(lm.CharGPT(optimizer="sgd", beta2=0.9, rope_theta=5.0))
+    assert capsys.readouterr().err.splitlines() == [
+        "beta2 has no effect with optimizer=sgd.",
+        "rope_theta has no effect with positions=learned.",
+    ]

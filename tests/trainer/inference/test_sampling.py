@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from meshloop.trainer.core.errors import UserError
 from meshloop.trainer.inference import sampling
 from meshloop.trainer.inference.settings import Sampling
 from meshloop.trainer.kernels import target
@@ -90,3 +91,9 @@ def test_log_probabilities_are_the_models_own(sample):
     np.testing.assert_allclose(sampled.logprobs, logprobs[sampled.tokens], atol=1e-5)
     assert sampled.top_tokens[0, :3].tolist() == [3, 300, 520]
     np.testing.assert_allclose(sampled.top_logprobs[0, :3], logprobs[[3, 300, 520]], atol=1e-5)
+
+
+def test_logprobs_as_sampled_needs_logprobs():
+    Sampling(logprobs_as_sampled=True, logprobs=True).check_sampling(VOCAB)
+    with pytest.raises(UserError, match="no effect without logprobs"):
+        Sampling(logprobs_as_sampled=True).check_sampling(VOCAB)

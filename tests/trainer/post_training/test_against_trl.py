@@ -95,6 +95,7 @@ def test_a_reward_model(chat):
     import trl
 
     rows = pair_rows(7, chat=chat)
+    rows = rows if chat else [row | {"margin": n / 4} for n, row in enumerate(rows)]
     knobs = {"train_files": write_lines("pairs.jsonl", rows), "batch_size": 7, "learning_rate": 0.1}
     loss = second_step(hf.RewardModel, pretrained=str(write_model()), **knobs)
     trainer = trl.RewardTrainer(

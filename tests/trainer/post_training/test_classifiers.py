@@ -1,5 +1,6 @@
 import pathlib
 
+import numpy as np
 import pytest
 from hub_support import write_model
 from meshloop.configs import hf
@@ -40,6 +41,21 @@ def test_a_head_tuned_with_lora_survives_checkpoint_export_and_adapter():
             hf.Pretrained(pretrained="whole", eval_files=unlabelled), job_log_dir="lm"
         )
     assert "text-classification" in pathlib.Path("whole/README.md").read_text()
+
+
+def test_a_pairs_margin_is_taken_off_its_lead():
+    margins = [0.5, None, -2, "3", ""]
+    rows = [x | {"margin": margin} for x, margin in zip(pair_rows(5), margins, strict=True)]
+    knobs = PMAP | {"pretrained": str(write_model())}
+    meshloop.evaluate(hf.RewardModel(**knobs, eval_files=write_lines("a.jsonl", rows)), "job")
+    found = records("job", "eval", 0)
+    leads = np.array([x["chosen_reward"] - x["rejected_reward"] for x in found])
+    expected = np.logaddexp(0, [0.5, 0, -2, 3, 0] - leads)
+    assert [x["loss"] for x in found] == pytest.approx(expected, abs=1e-5)
+
+    wrong = write_lines("b.jsonl", [rows[0] | {"margin": "wide"}])
+    with pytest.raises(meshloop.UserError, match="line 1: margin must be a finite number"):
+        meshloop.evaluate(hf.RewardModel(**knobs, eval_files=wrong), "other")
 
 
 def test_a_reward_model_learns_and_rewards_rollouts():

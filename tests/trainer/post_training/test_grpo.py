@@ -7,6 +7,7 @@ import pytest
 from hub_support import edit_json, write_model
 from meshloop.configs import hf
 from meshloop.trainer.core.errors import RunError
+from meshloop.trainer.loops import generators
 from meshloop.trainer.tasks.policy_gradient import GroupPolicyGradient
 from post_training_support import (
     ONE_SGD_STEP,
@@ -158,12 +159,24 @@ def test_a_failing_reward_stops_the_run_after_a_checkpoint(knobs, fault, words):
         ({"reward_weights": {"mian": 1}}, "Did you mean 'main'"),
         ({"reward_model": "model"}, "sequence classifier with one output"),
         ({"max_new_tokens": 128}, "leaves a prompt no room"),
+        ({"decode_context": 8}, "decode_context=8 would cut answers short"),
+        ({"num_fewshot": 1}, "num_fewshot has no effect on rollouts"),
     ],
 )
 def test_mistakes_are_named(knobs, changes, words):
     with pytest.raises(meshloop.UserError, match=words):
         train("job", knobs | changes)
     assert not pathlib.Path("job").exists()
+
+
+@pytest.mark.parametrize(("asked", "context"), [(None, 64), (50, 50)])
+def test_the_engine_has_the_context_that_is_asked_for(knobs, monkeypatch, asked, context):
+    def report(model, params, mesh, settings, *rest):
+        raise RunError(f"an engine of {settings.decode_context} tokens")
+
+    monkeypatch.setattr(generators, "Engine", report)
+    with pytest.raises(RunError, match=f"an engine of {context} tokens"):
+        train("job", knobs | {"decode_context": asked})
 
 
 def test_the_default_reward_needs_a_reference_and_evaluation_reports_it(knobs):

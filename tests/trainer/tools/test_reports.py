@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import re
 import signal
 
 import numpy as np
@@ -85,6 +86,16 @@ def test_status_follows_a_job_through_its_states():
     process.kill()
     finish(process, -9)
     assert meshloop.status("job")["state"] == "failed"
+
+
+def test_compare_draws_rewards_where_there_are_any(capsys):
+    for job in "ab":
+        for part, row in (("train", {"loss": 0.0}), ("eval_test_validation", {})):
+            (folder := pathlib.Path(job, "summaries", part)).mkdir(parents=True)
+            write_lines(folder / "metrics.jsonl", [row | {"step": n, "reward": n} for n in (1, 2)])
+    meshloop.compare("a,b")
+    titles = re.findall(r"^\w+ \w+$", capsys.readouterr().out, re.M)
+    assert titles == ["train reward", "eval_validation reward"]
 
 
 def test_every_built_in_knob_has_a_sentence():

@@ -19,6 +19,7 @@ _ALL_FIELDS = {
     "choices",
     "chosen",
     "rejected",
+    "margin",
     "label",
     "id",
     "reference",

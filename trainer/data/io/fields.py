@@ -35,6 +35,18 @@ def text_field(row: Mapping[str, Any], name: str) -> str:
     raise UserError(f"{name} must be text, not {value!r:.80}.")
 
 
+def number_field(row: Mapping[str, Any], name: str) -> float:
+    """0 if absent or empty."""
+    value = row.get(name, 0)
+    try:
+        number = float(value.strip() or 0) if isinstance(value, str) else float(value)
+    except TypeError, ValueError, OverflowError:
+        number = math.nan
+    if isinstance(value, bool) or not math.isfinite(number):
+        raise UserError(f"{name} must be a finite number, not {value!r:.80}.")
+    return number
+
+
 def json_field(row: Mapping[str, Any], name: str) -> Any:
     """A list or an object, which a table holds as JSON text. None if absent or empty."""
     value = row.get(name)

@@ -2,13 +2,14 @@
 
 import dataclasses
 import os
+from typing import ClassVar
 
 import numpy as np
 
 from ...core.errors import UserError
 from ...core.protocols import Dataset, Record
 from ..io.columns import Columns
-from ..io.fields import text_field
+from ..io.fields import number_field, text_field
 from ..io.formats import messages_in
 from ..io.sources import Source
 from . import chat, conversation
@@ -17,7 +18,7 @@ from .conversation import Conversation, Message
 from .examples import Example, Kind, continuation
 from .group_dataset import GroupDataset
 from .group_table import Entry, Unusable
-from .groups import Tokens
+from .groups import Group, RowFormat, Tokens
 from .predictions import Predictions
 from .tokenize import encode_examples
 from .tokenizers import Tokenizer
@@ -31,10 +32,10 @@ class Pairs(GroupDataset):
     """Each side is scored on its answer, through the token that ends it."""
 
     answers = 2
+    optional_fields: ClassVar[tuple[str, ...]] = ("prompt", "id", *conversation.FIELDS)
 
     def columns(self, source: Source) -> Columns:
-        optional = ["prompt", "id", *conversation.FIELDS]
-        return source.columns_for([SIDES], optional, takes_incomplete_rows=True)
+        return source.columns_for([SIDES], self.optional_fields, takes_incomplete_rows=True)
 
     def convert(self, row: Record) -> Entry:
         assert self.tokenizer
@@ -68,9 +69,24 @@ class Pairs(GroupDataset):
 
 @dataclasses.dataclass(kw_only=True)
 class RewardPairs(Pairs):
-    """Each side is read as a whole, at its end."""
+    """Each side is scored as a whole, at its last token. Batches have each pair's `margins`."""
 
     pad_id: int | None = None
+
+    optional_fields = (*Pairs.optional_fields, "margin")
+
+    def convert(self, row: Record) -> Entry:
+        record = {"margin": number_field(row, "margin")}
+        return dataclasses.replace(super().convert(row), record=record)
+
+    def row_format(self, length: int) -> RowFormat:
+        form = super().row_format(length)
+        fields = {**form.example_fields, "margins": np.zeros((), np.float32)}
+        return dataclasses.replace(form, example_fields=fields)
+
+    def group(self, number: int) -> Group:
+        group, margin = super().group(number), self.record(number).get("margin", 0)
+        return group._replace(values={**group.values, "margins": margin})
 
     def conversion_settings(self) -> object:
         return self.seq_len, self.pad_id
