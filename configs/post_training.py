@@ -43,7 +43,7 @@ class WithObjective(LanguageModel):
 
 
 class Grouped(WithObjective):
-    """Rows are examples of their own, which `batch_size` counts however they are packed."""
+    """Each row of data is one example. `batch_size` counts those, however they are packed."""
 
     def text_dataset(self, name: str, knob: str, is_training: bool = False) -> fdl.Config:
         self._require_unset("token_dtype")

@@ -17,7 +17,7 @@ class Recipe(Experiment):
     """An experiment with the built-in learner and data sources."""
 
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], Role.DTYPE] = "auto"
-    """In which products are computed. auto is bfloat16 where the hardware has it."""
+    """The dtype of matmuls. auto is bfloat16 where the hardware has it."""
     dropout: Fraction = 0.0
     """The rate on the embedding and on each block's two outputs."""
     columns: Annotated[dict[str, str], Role.DATA] = {}
@@ -32,7 +32,7 @@ class Recipe(Experiment):
     learning_rate: NonNegative = 1e-3
     """The rate at its peak."""
     schedule: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
-    """How the rate falls after the warm-up. wsd holds it, and then falls in a line."""
+    """How the rate falls after the warm-up. wsd holds it, and then decays linearly."""
     warmup_steps: Natural = 100
     """Steps over which the rate rises to its peak."""
     decay_steps: Count | None = None

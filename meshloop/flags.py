@@ -165,7 +165,7 @@ def parse(arguments: Sequence[str]) -> Command:
                 f"--{name} has no effect in --mode={mode}, only in: {', '.join(_FLAGS[name][1])}."
             )
     if mode in ("list", "status", "compare") and any(dotted.values()):
-        raise UserError(f"--fdl and --runtime settings have no effect in --mode={mode}.")
+        raise UserError(f"--fdl, --runtime and --sweep settings have no effect in --mode={mode}.")
     if dotted["sweep"] and launched != "sweep":
         raise UserError("--sweep settings have an effect only in --mode=sweep.")
     reads_a_folder = mode in ("verify", "status") and "job_log_dir" in given and not dotted["fdl"]

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from .trainer.serving.worker import Worker
 
 _EXTRA = ("fastapi", "uvicorn", "llguidance", "prometheus_client")
-_SET_BY_EACH_CALL = {"num_samples", "num_beams", "logprobs", "prompt_logprobs", "top_logprobs"}
+_SET_BY_EACH_REQUEST = {"num_samples", "num_beams", "logprobs", "prompt_logprobs", "top_logprobs"}
 
 
 @explained_exhaustion()
@@ -43,7 +43,7 @@ def serve(
     """Answers OpenAI's protocol until SIGTERM or Ctrl-C."""
     if not all(map(importlib.util.find_spec, _EXTRA)):
         raise UserError("Serving needs meshloop's 'serve' extra: pip install '.[serve]'.")
-    from .trainer.serving import app, exchange, metrics, worker
+    from .trainer.serving import app, metrics, service, worker
 
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(app.bind(host, port))
@@ -69,7 +69,7 @@ def serve(
         grammar.vocabulary(engines.generator.tokenizer)
         names, room = _names(session.experiment), launch.runtime.max_queue
         server = app.make_server(
-            exchange.Service(engines, metrics.ServerMetrics(engines), names, defaults, room),
+            service.Service(engines, metrics.ServerMetrics(engines), names, defaults, room),
             launch.runtime.shutdown_seconds,
         )
         if follow_checkpoints:
@@ -101,7 +101,7 @@ def _defaults(experiment: Experiment) -> Record:
     """The sampling knobs for what a request leaves out: OpenAI's defaults, except where this
     command sets a knob. It resets the experiment's own, which are meant for its own prompts."""
     own = experiment.overridden() & Sampling.knobs().keys()
-    for name in own & _SET_BY_EACH_CALL:
+    for name in own & _SET_BY_EACH_REQUEST:
         raise UserError(f"{name} has no effect in --mode=serve.")
     defaults = {"temperature": 1.0} | {name: getattr(experiment, name) for name in own}
     # This one is valid only beside `logprobs`, which each request sets for itself.
@@ -126,6 +126,7 @@ def _follow(
     seen: str,
     closing: threading.Event,
 ) -> None:
+    """Swaps in each new checkpoint. One that cannot be served is reported once, and skipped."""
     complaint = ""
     while not closing.wait(runtime.poll_seconds):
         try:

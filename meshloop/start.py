@@ -38,7 +38,8 @@ _FORMAT_FLAGS = ("multi_host_checkpointing", "maybe_use_persistence_checkpointin
 def begin(
     model: Model, job_log_dir: Folder, flags: dict[str, Any], own_flags: tuple[str, ...] = ()
 ) -> tuple[Experiment, Launch]:
-    """Readies this process, and gives the loops an experiment of their own to change."""
+    """Sets up this process and joins its cluster. Returns a copy of the experiment, which the
+    loops may change, and the launch's settings."""
     known = (*_SHARED_FLAGS, *_FORMAT_FLAGS, *own_flags)
     for name in flags.keys() - set(known):
         raise unknown("flag", name, known, "Knobs go to the experiment, as in Quickstart(seed=1).")

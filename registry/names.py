@@ -38,15 +38,10 @@ def registered() -> dict[str, type[Experiment]]:
 
 def get_model(name: str) -> type[Experiment]:
     experiments = registered()
-    wanted = (
-        name.removeprefix("meshloop.").removeprefix("configs.") if name not in experiments else name
-    )
-    for suffix in (name, wanted):
-        matches = (
-            [suffix]
-            if suffix in experiments
-            else [n for n in experiments if n.endswith(f".{suffix}")]
-        )
+    for suffix in (name, name.removeprefix("meshloop.").removeprefix("configs.")):
+        if suffix in experiments:
+            return experiments[suffix]
+        matches = [full for full in experiments if full.endswith(f".{suffix}")]
         if len(matches) == 1:
             return experiments[matches[0]]
         if matches:

@@ -148,7 +148,7 @@ def test_sampled_outputs_follow_their_schema(server, schema):
         (b"[]", 400, "The body"),
         (b"[" * 70 + b"]" * 70, 400, "nested"),
         (b"[" * 10**5, 400, "nested"),
-        (b" " * (gate.MOST_BODY_BYTES + 1), 413, "exceeds"),
+        (b" " * (gate.MAX_BODY_BYTES + 1), 413, "exceeds"),
         (b'{"prompt": "a", "temperature": NaN}', 400, "temperature"),
         (b'{"prompt": "\\ud800"}', 400, "nicode"),
         ({"prompt": None}, 400, "prompt"),

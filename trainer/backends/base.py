@@ -58,7 +58,7 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def sum(self, tree: Tree, dtype: str | None = None) -> Tree:
         """Inside a step: adds up what each replica has summed over its own rows. Matrices may
-        travel in `dtype`."""
+        be sent in `dtype`."""
 
     @abc.abstractmethod
     def average(self, tree: Tree) -> Tree:
@@ -117,7 +117,7 @@ class Backend(abc.ABC):
         return [Mesh(group, AXES) for group in groups]
 
     def first_replica(self) -> Any:
-        """Also of a mesh that has no devices."""
+        """The first of `replicas`. This also works on an abstract mesh."""
         if isinstance(self.mesh, Mesh):
             return self.replicas()[0]
         return self.mesh.update(axis_sizes=(1, *self.mesh.axis_sizes[1:]))

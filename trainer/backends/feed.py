@@ -39,7 +39,7 @@ class Placer:
         self._total = round_up(rows_in_a_batch(dataset), backend.row_shards * microbatches)
         local = backend.local_rows(self._total)
         self.rows = range(rows_in_a_batch(dataset))[local.start : local.stop]
-        """Those of a batch that this process provides."""
+        """The rows of each batch that this process provides."""
         self._order, self._first_shapes = np.arange(len(local)), dict[str, Any]()
         if isinstance(dataset, PackingDataset):
             # Rows are dealt to the devices in turn, so that padding fills the last microbatches.
@@ -68,8 +68,8 @@ class Placer:
         if shapes != self._first_shapes:
             raise UserError(
                 f"The rows of the dataset {self._dataset.name} changed from "
-                f"{_told(self._first_shapes)} to {_told(shapes)}. Every batch must have the same "
-                "fields, shapes and types."
+                f"{_describe(self._first_shapes)} to {_describe(shapes)}. Every batch must have "
+                "the same fields, shapes and types."
             )
 
 
@@ -116,7 +116,7 @@ def take_apart(dataset: Dataset, batch: Any, asked: int) -> tuple[Batch, dict[st
     return {name: x for name, x in batch.items() if not is_text(x)}, labels, count[0]
 
 
-def _told(shapes: dict[str, Any]) -> str:
+def _describe(shapes: dict[str, Any]) -> str:
     return ", ".join(f"{name}: {dtype}{list(shape)}" for name, (dtype, shape) in shapes.items())
 
 

@@ -1,4 +1,4 @@
-"""What each knob is for, and ours for those of other trainers."""
+"""Help on knobs: each one's description, and our equivalents of other trainers' settings."""
 
 import ast
 import functools
@@ -50,7 +50,7 @@ _OTHERS = {
 
 
 def instead_of(name: str) -> str | None:
-    """A sentence, if other trainers have a setting of this name."""
+    """A sentence that names our equivalent, if this is the name of another trainer's setting."""
     advice = next((text for names, text in _OTHERS.items() if name.lower() in names.split()), None)
     return advice and f"In meshloop, {advice}."
 

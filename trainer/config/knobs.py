@@ -14,9 +14,8 @@ from typing import Annotated, Any, ClassVar, Self
 
 from ..core.errors import UserError, nearest, unknown
 from . import values
+from .authored import authored_classes, names_read_by
 from .help import instead_of
-
-_PACKAGE = __name__.partition(".")[0]
 
 
 class Role(enum.Enum):
@@ -108,11 +107,11 @@ class Knobs:
         _refuse_misspelt(cls)
 
     def _knob(self, name: str) -> Knob:
-        if name not in self.knobs() and (advice := instead_of(name)):
+        if name in self.knobs():
+            return self.knobs()[name]
+        if advice := instead_of(name):
             raise UserError(f"Unknown {type(self).__name__} knob '{name}'. {advice}")
-        if name not in self.knobs():
-            raise unknown(f"{type(self).__name__} knob", name, self.knobs())
-        return self.knobs()[name]
+        raise unknown(f"{type(self).__name__} knob", name, self.knobs())
 
 
 @functools.cache
@@ -169,23 +168,6 @@ def _roles_in(hint: Any) -> Iterator[Role]:
         yield from [part] if isinstance(part, Role) else _roles_in(part)
 
 
-def authored_classes(cls: type) -> list[type]:
-    """Its bases, itself included, that are not meshloop's."""
-    return [base for base in cls.__mro__[:-1] if base.__module__.split(".")[0] != _PACKAGE]
-
-
-def names_read_by(classes: list[type], without: str = "") -> set[str]:
-    """The names that their methods use, but for the method `without`."""
-    return {
-        name
-        for base in classes
-        for key, item in vars(base).items()
-        # Python keeps a function of its own there, which evaluates annotations.
-        if key != without and not key.startswith("__annotate")
-        for name in _names_in(item)
-    }
-
-
 def _refuse_misspelt(cls: type) -> None:
     """A new knob that the author's own methods never read was meant to be an inherited one."""
     authored = authored_classes(cls)
@@ -204,19 +186,6 @@ def _refuse_misspelt(cls: type) -> None:
                     inherited,
                     f"No method reads it. {instead_of(name) or ''}".strip(),
                 )
-
-
-def _names_in(item: Any) -> Iterator[str]:
-    """The attributes that a method reads, and its strings, by which it may name a knob too."""
-    for wrapper in ("fget", "func", "__wrapped__", "__code__"):
-        item = getattr(item, wrapper, item)
-    if isinstance(item, types.CodeType):
-        yield from item.co_names
-        constants = list(item.co_consts)
-        for constant in constants:
-            if isinstance(constant, tuple | frozenset):
-                constants += constant
-            yield from [constant] if isinstance(constant, str) else _names_in(constant)
 
 
 def _is_local(name: str | None) -> bool:

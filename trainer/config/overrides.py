@@ -2,8 +2,8 @@
 
 from ..core import console
 from ..core.errors import UserError, nearest
+from .authored import authored_classes, names_read_by
 from .experiment import Experiment
-from .knobs import authored_classes, names_read_by
 
 _OF_A_DECODER = ("block", "attention", "mlp")
 _KNOBS_BEHIND = {

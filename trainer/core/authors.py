@@ -1,4 +1,4 @@
-"""Tells a model author's mistakes in their own terms, without the tracer's dump."""
+"""Reports mistakes in a user's model at their own line, without JAX's long traceback."""
 
 import contextlib
 import pathlib

@@ -90,7 +90,7 @@ def per_shard(function: Callable[..., Any], inputs: Any, outputs: Any) -> Callab
 
 
 def per_device(function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
-    """The same with no axis left to the compiler, for a kernel that it cannot split."""
+    """Like `per_shard`, but manual over all axes, for a kernel that the compiler cannot split."""
     rest = set(jax.sharding.get_abstract_mesh().auto_axes)
     if not open_axes():
         return function

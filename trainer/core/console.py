@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
@@ -14,10 +15,12 @@ from . import heartbeat
 
 _PLAIN_LINE_SECONDS = 10.0
 _muted = False
+# tqdm's default lock starts a helper process, which warns of a leaked semaphore after a signal.
+tqdm.set_lock(threading.RLock())
 
 
 def mute() -> None:
-    """Silences this process: in a cluster, the first one speaks for all."""
+    """Silences this process. In a cluster, only the first one prints."""
     global _muted
     _muted = True
 
@@ -43,7 +46,7 @@ def say_once(text: str) -> None:
 
 
 def result(text: str) -> None:
-    """Prints to stdout. Control codes are dropped, lest generated text steer the terminal."""
+    """Prints to stdout. Control codes are dropped, since generated text may hold any."""
     if not _muted:
         plain = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
         encoding = sys.stdout.encoding or "utf-8"

@@ -1,4 +1,4 @@
-"""Failures that are told in a few lines, each with its exit status."""
+"""Errors that are reported without a traceback, each with its exit status."""
 
 import difflib
 from collections.abc import Iterable

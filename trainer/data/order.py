@@ -26,7 +26,7 @@ class RowOrder:
         self._order = shuffled(shares, seed, changes) if dataset.is_training else None
 
     def batches(self, start: int, rows: range) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For each batch, the numbers of the given rows, and their epochs' draws."""
+        """For each batch, the numbers of the given rows, and the random number of their epochs."""
         for first in itertools.count(start, self._dataset.batch_size):
             places = range(first + rows.start, first + rows.stop)
             if self._order is not None:

@@ -12,8 +12,8 @@ from ..data.text.tokenizers import HubTokenizer, Tokenizer
 # With free white space, a model may write nothing else until its length limit.
 _FORM = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance follows references by recursion, and a few thousand would overflow its stack.
-_MOST_OBJECTS = 1000
-_MOST_CHARACTERS = 120_000
+_MAX_OBJECTS = 1000
+_MAX_CHARACTERS = 120_000
 _EXACT = {"lenient": False, "coerce_one_of": False}
 
 
@@ -55,10 +55,10 @@ def read_schema(schema: dict[str, Any] | str) -> dict[str, Any]:
         raise UserError(f"json_schema must be a JSON object: {error}") from None
     if not isinstance(content, dict):
         raise UserError("json_schema must be a JSON object.")
-    if len(objects) > _MOST_OBJECTS or len(text) > _MOST_CHARACTERS:
+    if len(objects) > _MAX_OBJECTS or len(text) > _MAX_CHARACTERS:
         raise UserError(
             f"The JSON schema has {len(objects):,} objects and {len(text):,} characters; "
-            f"the limits are {_MOST_OBJECTS:,} and {_MOST_CHARACTERS:,}."
+            f"the limits are {_MAX_OBJECTS:,} and {_MAX_CHARACTERS:,}."
         )
     return content
 

@@ -8,26 +8,25 @@ from collections.abc import Collection, Sequence
 from ..core.errors import UserError
 from ..data.text.call_syntax import (
     ID,
+    ID_PATTERN,
     NAME,
     CallSyntax,
     Functions,
     JsonArguments,
     JsonCall,
     KeywordArguments,
-    Schema,
-    branches,
-    properties_of,
 )
-from ..data.text.chat_template import ChatTemplate
+from ..data.text.chat_template import ChatTemplate, any_of
 from ..data.text.reply_format import ReplyFormat
+from ..data.text.schemas import Schema, branches, properties_of
 from .grammar import Grammar, compile_grammar, json_rule, read_schema, vocabulary
 from .settings import Sampling
 
-# It is bounded, or a model might write nothing else.
+# White space is limited, or a model might write nothing else.
 _SPACE = r"/[ \n]{0,2}/"
 _ANY = "(?s:.*)"
 _SEPARATORS = {"item_separator": ", ?", "key_separator": ": ?"}
-_MOST_KEYWORDS = 128  # Each nests a rule, and llguidance reads rules by recursion.
+_MAX_KEYWORDS = 128  # Each nests a rule, and llguidance reads rules by recursion.
 _DEFINITIONS = {"$defs", "definitions"}
 _ANNOTATIONS = {"title", "description", "default", "examples", "$schema", *_DEFINITIONS}
 
@@ -64,15 +63,12 @@ class _Builder:
         tokens, added = vocabulary(template.tokenizer), template.tokenizer.added_ids
         fixed = "\0".join(form.markers(with_calls=True))
         self._ids = {t: n for t, n in added.items() if t in fixed and tokens.is_special_token(n)}
-        longest_first = sorted(self._ids, key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._special = re.compile(f"({any_of(tuple(self._ids)).pattern})")
 
     def lark(self, sampling: Sampling) -> str:
         # llguidance itself allows the tokenizer's EOS, but a template may end turns otherwise.
-        own, markers = (
-            self._template.tokenizer.eos_ids,
-            (self._template.stop, self._form.call_ending),
-        )
+        own = self._template.tokenizer.eos_ids
+        markers = self._template.stop, self._form.call_ending
         endings = [f"<[{n}]>" for n in sampling.eos_ids or () if n not in own]
         endings += [self._fixed(text) for text in sampling.stop_strings if text in markers]
         start = f"{self._reasoning()} {self._after_reasoning()} {_optional(*endings)}"
@@ -135,7 +131,7 @@ class _Builder:
                 case JsonCall():
                     head = body.before_name + name + body.after_name
                     ends = map(self._fixed, (body.after_arguments + body.tail).split(ID))
-                    rest = f"{self._json(schema)} {' /[a-zA-Z0-9]{9}/ '.join(ends)}"
+                    rest = f"{self._json(schema)} {f' /{ID_PATTERN}/ '.join(ends)}"
                 case JsonArguments():
                     middle = _either(*(self._fixed(t.replace(NAME, name)) for t in body.after_name))
                     rest = f"{self._rule(middle)} {self._json(schema)} {self._fixed(body.tail)}"
@@ -153,8 +149,8 @@ class _Builder:
         properties = properties_of(schema)
         unlisted = schema.get("additionalProperties", True)
         properties = properties | {key: unlisted for key in required if key not in properties}
-        if len(properties) > _MOST_KEYWORDS:
-            raise UserError(f"'{name}' has more than {_MOST_KEYWORDS} parameters.")
+        if len(properties) > _MAX_KEYWORDS:
+            raise UserError(f"'{name}' has more than {_MAX_KEYWORDS} parameters.")
         if re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', json.dumps(schema)):
             raise UserError(f"In the parameters of '{name}', a $ref must point into $defs.")
         first = body.first.replace(NAME, name)
@@ -219,7 +215,7 @@ def _object_schema(name: str, parameters: Schema) -> Schema:
 
 
 def _types_only(schema: Schema) -> Schema:
-    """Keywords need a grammar even where the schema is not enforced."""
+    """For a function that is not strict. Keyword arguments still need their names and types."""
     return {
         "properties": {
             key: {"anyOf": [{"type": k["type"]} if "type" in k else {} for k in kinds] or [{}]}

@@ -1,21 +1,23 @@
-"""Splits a reply into reasoning, answer and tool calls, alike however its text arrives."""
+"""Splits a reply into reasoning, answer and tool calls, with the same result for any chunking."""
 
 import collections
 import re
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
-from ..data.text.call_syntax import Cursor, Functions, ToolCall
+from ..data.text.call_syntax import Functions, ToolCall
+from ..data.text.chat_template import any_of
+from ..data.text.cursor import Cursor
 from ..data.text.reply_format import ReplyFormat
 
 _Part = Literal["reasoning", "content"]
-# Each attempt may read to the end of the reply, so their number keeps the time linear.
-_MOST_MALFORMED_CALLS = 16
+# Each attempt may read to the end of the reply, so this limit keeps the time linear.
+_MAX_MALFORMED_CALLS = 16
 _SPACE = re.compile(r"\s*")
 
 
 class Parts(NamedTuple):
-    """What is new of each part of a reply."""
+    """The text and the calls that each part of a reply has gained."""
 
     reasoning: str
     content: str
@@ -47,8 +49,8 @@ class ReplyParser:
         self._space: list[str] = []
         """White space between parts, which is text only if text follows."""
         self._line_breaks: collections.Counter[_Part] = collections.Counter()
-        """Those at the end of each part, likewise."""
-        self._news: dict[_Part, list[str]] = {"reasoning": [], "content": []}
+        """Line breaks at the end of each part, which are text only if text follows."""
+        self._new_text: dict[_Part, list[str]] = {"reasoning": [], "content": []}
         self._calls: list[ToolCall] = []
 
     def feed(self, text: str, is_last: bool) -> Parts:
@@ -60,9 +62,11 @@ class ReplyParser:
             self._held = [cursor.text[cursor.at :]]
         if is_last and not self._after_marker:
             part = self._part or "content"
-            self._news[part] += ["\n" * self._line_breaks[part], *self._space]
-        parts = Parts("".join(self._news["reasoning"]), "".join(self._news["content"]), self._calls)
-        self._news, self._calls = {"reasoning": [], "content": []}, []
+            self._new_text[part] += ["\n" * self._line_breaks[part], *self._space]
+        parts = Parts(
+            "".join(self._new_text["reasoning"]), "".join(self._new_text["content"]), self._calls
+        )
+        self._new_text, self._calls = {"reasoning": [], "content": []}, []
         return parts
 
     def _open_part(self, cursor: Cursor, is_last: bool) -> bool:
@@ -92,7 +96,7 @@ class ReplyParser:
         if self._part == "content" and self._syntax and self._syntax.trigger:
             markers = closes + self._call_starts
         text, at = cursor.text, cursor.at
-        found = markers and re.compile("|".join(map(re.escape, markers))).search(text, at)
+        found = any_of(tuple(markers)).search(text, at)
         if not found:
             longest = 0 if is_last else max(map(len, markers), default=0)
             last = range(max(at, len(text) - longest), len(text))
@@ -119,7 +123,7 @@ class ReplyParser:
         self._malformed += not calls
         if calls:
             self._pass_marker(None)
-        if self._malformed == _MOST_MALFORMED_CALLS or (calls and self._syntax.separator is None):
+        if self._malformed == _MAX_MALFORMED_CALLS or (calls and self._syntax.separator is None):
             self._call_starts = []
         return bool(calls)
 
@@ -130,7 +134,7 @@ class ReplyParser:
         assert self._part
         text = text.lstrip("\n") if self._after_marker else text
         if body := text.rstrip("\n"):
-            self._news[self._part] += ["\n" * self._line_breaks.pop(self._part, 0), body]
+            self._new_text[self._part] += ["\n" * self._line_breaks.pop(self._part, 0), body]
             self._after_marker = False
         self._line_breaks[self._part] += len(text) - len(body)
 

@@ -44,7 +44,7 @@ class Slot(NamedTuple):
     key: Any
     packed_rates: Any
     packed_counts: Any
-    """Each is one array, since every further one would make a call to the device slower."""
+    """`Rates` and `Counts` are one array each, since every argument slows a dispatch."""
     token_rules: Any
     history: Any
 
@@ -97,7 +97,7 @@ def make_slot(
 
 
 def is_elaborate(sampling: Sampling) -> bool:
-    """Whether it needs a stage beyond the temperature and the draw."""
+    """Whether it needs penalties, top-k, top-p or top log-probabilities, which are costly."""
     penalizes = sampling.frequency_penalty or sampling.presence_penalty
     cuts = sampling.temperature > 0 and (sampling.top_k or (sampling.top_p or 1) < 1)
     return bool(penalizes or sampling.repetition_penalty != 1 or cuts or sampling.top_logprobs)
@@ -113,7 +113,7 @@ def sample(
 ) -> Sampled:
     """Chooses the token after `positions` for each row of `logits`. Rows of padding come last,
     and name a slot beyond the last. `masks` has a bit for each token that a row may take.
-    `elaborate`, if the host knows it, tells whether any row's sampling is."""
+    `elaborate` tells whether `is_elaborate` holds for any row, if the host knows that."""
     rates, counts = jax.tree.map(lambda x: x[slot_of_row], (slots.rates, slots.counts))
     random = rates.temperature > 0
     subtracts = (rates.frequency_penalty != 0) | (rates.presence_penalty != 0)
@@ -209,11 +209,7 @@ def _top_count(logits: jax.Array) -> int:
 def _penalize(scores: jax.Array, slot: Slot, position: jax.Array) -> jax.Array:
     """Repetition counts the prompt too; frequency and presence, only what was generated."""
     rates = slot.rates
-    repetition, frequency, presence = (
-        rates.repetition_penalty,
-        rates.frequency_penalty,
-        rates.presence_penalty,
-    )
+    repetition = rates.repetition_penalty
     index = jnp.arange(len(slot.history))
     so_far = index <= position
     seen = jnp.zeros(len(scores)).at[slot.history].add(so_far) > 0
@@ -223,7 +219,7 @@ def _penalize(scores: jax.Array, slot: Slot, position: jax.Array) -> jax.Array:
     scores = jnp.where(
         seen, jnp.where(scores > 0, scores / repetition, scores * repetition), scores
     )
-    return scores - frequency * generated - presence * (generated > 0)
+    return scores - rates.frequency_penalty * generated - rates.presence_penalty * (generated > 0)
 
 
 def _draw(needs: _Needs, scores: jax.Array, slot: Slot, position: jax.Array) -> tuple[Any, Any]:

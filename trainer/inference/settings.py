@@ -58,6 +58,7 @@ class Sampling(Knobs):
     """A beam's score is divided by its length to this power."""
 
     def but(self, **changes: Any) -> Self:
+        """A shallow copy with these changes. It is made for each request, so it has to be cheap."""
         changed = copy.copy(self)
         changed._overridden = set()
         for name, value in changes.items():

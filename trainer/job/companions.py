@@ -7,7 +7,7 @@ from ..core.protocols import Tree
 from .checksum import require_unchanged
 
 REWARD_MODEL = "reward_model"
-"""This one scores text before a step. All others run inside it, where the objective gets them."""
+"""This companion scores text before a step. All others run inside the step, in the objective."""
 
 
 class Companions:

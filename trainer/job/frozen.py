@@ -27,7 +27,7 @@ def quantized_shapes(boxed: Tree, forms: Mapping[str, str]) -> Tree:
 
 
 def quantize_into(layout: Tree, matrix: jax.Array, dtype: str) -> Tree:
-    """It waits, so that float matrices do not pile up on the device."""
+    """It blocks until done, so that float matrices do not pile up on the device."""
     return jax.block_until_ready(_quantizer(shardings_of(layout))(matrix, dtype))
 
 

@@ -42,8 +42,7 @@ def rows_in(epochs: float, dataset: Dataset) -> int:
     if not (rows := dataset.rows_per_epoch()):
         raise UserError(
             f"{type(dataset).__name__} does not tell its rows_per_epoch(), so it has no epochs. "
-            "Set "
-            "num_train_steps."
+            "Set num_train_steps."
         )
     return math.ceil(Fraction(str(epochs)) * rows)
 
@@ -53,7 +52,7 @@ def steps_until(stop: int, dataset: Dataset, step: int = 0, position: int = 0) -
 
 
 def rewrites_the_mixture(experiment: Experiment, manifest: Manifest) -> bool:
-    """Whether the changes of weights before the checkpoint would now fall on other rows."""
+    """Whether the part of `mixture_schedule` that lies before the checkpoint has changed."""
 
     def past(knobs: Record) -> dict[int, Any]:
         changes = (knobs.get("mixture_schedule") or {}).items()

@@ -18,7 +18,7 @@ from ..kernels import target
 from ..tasks.task import Task, TrainState
 
 _SHARE_TO_FILL = 0.87  # The estimate may be 15% off.
-_ENOUGH_TOKENS = 4096  # With fewer on a device, arithmetic no longer hides the weights' travel.
+_ENOUGH_TOKENS = 4096  # With fewer on a device, compute no longer hides the weights' collectives.
 _AMPLE_TOKENS = 65_536  # More would take memory and gain no speed.
 
 
@@ -31,12 +31,12 @@ class Workload(NamedTuple):
     state: TrainState | Tree
     companions: Tree = None
     is_sparse: bool = False
-    """Whether most batches leave some rows empty, of which only whole microbatches are skipped."""
+    """Whether most batches end in empty rows. Small microbatches let a step skip more of those."""
 
 
 @dataclasses.dataclass(frozen=True)
 class StepPlan:
-    """How a device takes its rows of a batch."""
+    """The microbatches and the remat policy of a step, and the memory that it then needs."""
 
     model: Any
     microbatches: int

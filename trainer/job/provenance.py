@@ -19,7 +19,8 @@ import numpy as np
 import xxhash
 from etils import epath
 
-from ..config.knobs import Role, authored_classes
+from ..config.authored import authored_classes
+from ..config.knobs import Role
 from ..core import code, files
 from ..core.protocols import Assets
 from ..data.io.cache import content_digest
@@ -28,7 +29,7 @@ from .session import Session
 
 
 class Provenance:
-    """Of one pass over one dataset, whatever the weights."""
+    """Digests of all that decides one pass over one dataset, apart from the weights."""
 
     def __init__(self, session: Session, dataset: Any, content: Any) -> None:
         """`content` changes whenever the data, or anything else that the pass reads, does."""

@@ -1,8 +1,8 @@
-"""An objective's reference: the model as its job began.
+"""An objective's reference model, which has the job's initial weights.
 
-Usually the training state keeps the first values of the weights that are trained, and shares the
-rest. Where all are trained and the examples are fixed, that would be a second model. There each
-example is scored once, and checkpoints carry the scores.
+Usually the training state keeps the initial values of the trained weights, and shares the frozen
+ones. If all weights are trained, that is a second model. So where the examples are fixed, as in
+DPO, each is scored once instead, and checkpoints carry the scores.
 """
 
 import base64
@@ -24,10 +24,9 @@ from .scoring import GroupScorer
 from .session import REFERENCE, Session
 
 
-def note_beginning(
-    session: Session, checkpoint: Checkpoint | None, warm: Checkpoint | None
-) -> None:
-    """A job begins where it has no checkpoint, or one that another objective trained."""
+def record_source(session: Session, checkpoint: Checkpoint | None, warm: Checkpoint | None) -> None:
+    """Records where the reference's weights come from, unless the job resumes from a checkpoint
+    that the same objective trained."""
     objective, assets = session.task.objective, session.experiment.assets.values
     if objective and session.continues_its_objective:
         return
@@ -53,12 +52,11 @@ def require_beginning(session: Session) -> None:
 def store_scores(
     session: Session, datasets: Sequence[Any], start: int = 0, stop: int | None = None
 ) -> None:
-    """Gives each prepared dataset the reference's scores, a training set for the places from
-    `start` to `stop`. Those that a checkpoint has are never computed again."""
-    objective, params = session.task.objective, None
-    if not (objective and objective.uses_reference and session.task.stores_reference):
+    """Gives each prepared dataset the reference's scores; a training set gets those of the
+    positions from `start` to `stop`. Scores that a checkpoint holds are not computed again."""
+    if not session.task.has_stored_reference:
         return
-    record = session.experiment.assets.values.setdefault(REFERENCE, {})
+    record, params = session.experiment.assets.values.setdefault(REFERENCE, {}), None
     for data in datasets:
         key = files.digest([table.facts["tokens_digest"] for table in data.tables])
         if stored := record.get("scores", {}).get(key):
@@ -107,13 +105,9 @@ def _starting_weights(session: Session, record: dict[str, Any]) -> Tree:
             f"New pairs have to be scored by the model that this job began from. {damage}"
         ) from None
     if checkpoint:
-        params = trees.fill(session.layout, _stored_params(session, checkpoint))
+        wanted = {"params": session.layout}
+        params = trees.fill(wanted, checkpoint.restore(trees.flatten(wanted)))["params"]
     else:
         params = session.complete(first_weights(session, warm))
     require_unchanged(record, "checksum", params, "the model that this job began from")
     return params
-
-
-def _stored_params(session: Session, checkpoint: Checkpoint) -> dict[str, Any]:
-    found = checkpoint.restore(trees.flatten({"params": session.layout}))
-    return {name.removeprefix("params."): array for name, array in found.items()}

@@ -58,7 +58,8 @@ def _refuse_trained_rows(experiment: Experiment, checkpoint: Checkpoint) -> None
 
 
 def _is_stored_narrow(experiment: Experiment) -> bool:
-    """Weights that are only run are never narrowed by default, since that changes results."""
+    """Outside training, only weights stored in bfloat16 run in it by default, since rounding the
+    others would change results."""
     source = build(getattr(experiment.task(), "pretrained", None))
     return bool(source) and source.is_bfloat16()
 
@@ -137,7 +138,7 @@ def changed_knobs(experiment: Experiment, checkpoint: Checkpoint, *roles: Role) 
 
 
 def changes(experiment: Experiment, checkpoint: Checkpoint, *roles: Role) -> list[str]:
-    """The same, in words."""
+    """A phrase for each of `changed_knobs`, with its old and its new value."""
     return [
         f"{name} was {checkpoint.manifest.knobs[name]!r} and is now {getattr(experiment, name)!r}"
         for name in changed_knobs(experiment, checkpoint, *roles)

@@ -1,8 +1,6 @@
 """Where training starts: the job's own checkpoint, another's, pretrained weights or fresh ones."""
 
 import dataclasses
-import re
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..checkpoints import format
@@ -13,19 +11,18 @@ from ..config.knobs import Role
 from ..core import console, files, trees
 from ..core.errors import UserError
 from ..kernels.quantized import is_quantized
-from ..models import lora
-from ..models.classifier import Classifier
 from ..tasks.task import TrainState
 from .finder import CheckpointFinder
 from .folder import Launch
 from .resolve import changed_knobs, resolve
-from .session import REFERENCE, Session, require_same_weights, stored_name
+from .session import REFERENCE, Session, require_same_weights
 from .summaries import forget_after
+from .warm_start import warm_weights
 
 
 @dataclasses.dataclass
 class Start:
-    """The checkpoint that training starts from, if any, and what the search for it saw."""
+    """The checkpoint that training starts from, if any, and the steps found in the job folder."""
 
     checkpoint: Checkpoint | None = None
     is_own: bool = False
@@ -39,7 +36,7 @@ class Start:
 
 
 def find_start(experiment: Experiment, launch: Launch) -> Start:
-    """Only reads. `clear_the_way` acts on the result, once all else has been checked."""
+    """It changes no file. `prepare_folder` does that later, once all else has been checked."""
     finder = CheckpointFinder(launch)
     own = CheckpointFinder(
         dataclasses.replace(launch, restore_checkpoint_dir=None, restore_checkpoint_step=None)
@@ -67,6 +64,13 @@ def find_start(experiment: Experiment, launch: Launch) -> Start:
     return start
 
 
+def checkpoint_for_report(launch: Launch) -> Checkpoint | None:
+    """The named or the newest one, unverified, for modes that read only its knobs and assets."""
+    finder = CheckpointFinder(launch)
+    is_named = launch.restore_checkpoint_dir or finder.asked is not None
+    return finder.choose(False, verify=False)[0] if is_named or finder.steps() else None
+
+
 def _is_same_run(experiment: Experiment, newest: Checkpoint) -> bool:
     """Whether this command would have led to that checkpoint, on any devices and at any length."""
     with console.muted():
@@ -78,7 +82,7 @@ def _is_same_run(experiment: Experiment, newest: Checkpoint) -> bool:
     )
 
 
-def clear_the_way(launch: Launch, start: Start) -> None:
+def prepare_folder(launch: Launch, start: Start) -> None:
     """Moves aside, and never deletes, the checkpoints that lie ahead of the start."""
     job = launch.job
     job.mark_training(finished=False)
@@ -127,13 +131,14 @@ def initial_state(
 
 
 def first_weights(session: Session, warm_source: Checkpoint | None) -> dict[str, Any]:
-    """Those that a new run does not draw."""
+    """The weights that a new run takes from `pretrained` or from a warm start."""
     source = session.task.pretrained
     given = source.load(trees.flatten(session.float_layout), session.hold) if source else {}
-    return given | (_warm_weights(session, warm_source) if warm_source else {})
+    return given | (warm_weights(session, warm_source) if warm_source else {})
 
 
 def _begins_a_reference(session: Session, checkpoint: Checkpoint) -> bool:
+    """Whether the checkpoint's weights become the reference, since another objective trained it."""
     wanted = trees.flatten({"reference": session.state_layout.reference}).keys()
     stored = {name for name in checkpoint.manifest.arrays if name.startswith("reference.")}
     begun = checkpoint.assets().get(REFERENCE, {}).get("objective")
@@ -148,92 +153,8 @@ def _begins_a_reference(session: Session, checkpoint: Checkpoint) -> bool:
     return False
 
 
-def warm_start_source(experiment: Experiment, launch: Launch) -> Checkpoint | None:
-    if not experiment.warm_start_dir:
-        return None
-    flags = {"restore_checkpoint_dir": experiment.warm_start_dir, "restore_checkpoint_step": None}
-    return CheckpointFinder(dataclasses.replace(launch, **flags)).newest()  # type: ignore[arg-type]
-
-
-def _warm_weights(session: Session, source: Checkpoint) -> dict[str, Any]:
-    is_alike = source.manifest.knobs.get("frozen_dtype", "auto") == session.task.frozen_dtype
-    layout = session.layout if is_alike else session.float_layout
-    experiment, wanted = session.experiment, trees.flatten(layout)
-    skipped = {
-        n
-        for skip in experiment.warm_start_skip
-        for n in trees.matching("warm_start_skip", skip, wanted)
-    }
-    ours, theirs = experiment.assets.values.get("tokenizer"), source.assets().get("tokenizer")
-    if ours != theirs and {"embedding", "embedding.values"} & (wanted.keys() - skipped):
-        raise UserError(
-            f"The tokenizer does not match that of {source.path}. Use the same one, or start the "
-            "embedding afresh with --fdl.warm_start_skip=[embedding]."
-        )
-    renamed: dict[str, str] = {}
-    for pattern, replacement in experiment.warm_start_rules.items():
-        for name in trees.matching("warm_start_rules", pattern, wanted):
-            try:
-                renamed.setdefault(name, re.sub(pattern, replacement, name))
-            except re.error as error:
-                raise UserError(f"warm_start_rules: '{replacement}': {error}.") from None
-    names = {
-        n: stored_name(source, renamed.get(n, n), experiment.use_ema)
-        for n in wanted
-        if n not in skipped
-    }
-    _require_its_adapters(session, source, names.values())
-    for name, stored in list(names.items()):
-        is_new_head = name == "head" and _has_other_labels(session, source)
-        if is_new_head or (lora.is_adapter(name) and stored not in source.manifest.arrays):
-            del names[name]
-        elif not source.holds(stored, wanted[name]):
-            raise UserError(
-                f"{name} needs {stored} of shape {list(wanted[name].shape)}, but {source.path} has "
-                f"{source.manifest.arrays.get(stored, ['none'])[0]}. Rename it with "
-                "warm_start_rules, or list it in warm_start_skip."
-            )
-    restored = source.restore({stored: wanted[name] for name, stored in names.items()})
-    console.say(f"Warm start: {len(names)} of {len(wanted)} weights from {source.path}")
-    # Two weights may come from one, and each needs a buffer of its own to be donated.
-    found = trees.fill(layout, {name: restored[stored].copy() for name, stored in names.items()})
-    weights = trees.flatten(found, is_quantized)
-    return {name: x for name, x in weights.items() if name in names or f"{name}.values" in names}
-
-
-def _has_other_labels(session: Session, source: Checkpoint) -> bool:
-    if not isinstance(session.task.model, Classifier):
-        return False
-    ours, theirs = session.experiment.assets.values.get("labels"), source.assets().get("labels")
-    return ours != theirs or "params.head" not in source.manifest.arrays
-
-
-def _require_its_adapters(session: Session, source: Checkpoint, taken: Iterable[str]) -> None:
-    """Without them, or at another scale, a warm start would lose all that the source learned."""
-    experiment, knobs = session.experiment, source.manifest.knobs
-    adapters = {
-        name.removeprefix("params.")
-        for name in source.manifest.arrays
-        if name.startswith("params.") and lora.is_adapter(name)
-    }
-    for skip in experiment.warm_start_skip:
-        adapters -= {name for name in adapters if re.search(skip, name)}
-    lost = adapters - {name.partition(".")[2] for name in taken}
-
-    def scale(of: Mapping[str, Any]) -> float:
-        return (of.get("lora_alpha") or 0) / (of.get("lora_rank") or 1) or 1
-
-    if lost or (adapters and scale(knobs) != scale(experiment.knob_values())):
-        names = ("lora_rank", "lora_alpha", "lora_targets", "prefix_length")
-        own = " ".join(f"{name}={knobs[name]}" for name in names if knobs.get(name))
-        raise UserError(
-            f"{source.path} has adapters, and this model would lose or rescale them. Give it "
-            f"{own}, or merge them first with --mode=export."
-        )
-
-
 def _fresh_state(session: Session, layout: TrainState, given: dict[str, Any]) -> TrainState:
-    """The weights come first, so that the optimizer takes the room that drawing them needed."""
+    """The weights come first, so that the optimizer reuses the memory of initializing them."""
     backend, seed = session.backend, session.experiment.seed
     params = session.complete(given)
     return backend.create(session.init_state, layout, params, seed)

@@ -1,4 +1,4 @@
-"""Runs a function of a model on groups, outside the loops."""
+"""Scores packed examples outside the training step, for a reference or a reward model."""
 
 import functools
 from collections.abc import Callable

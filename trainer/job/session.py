@@ -42,7 +42,7 @@ from .memory import StepPlan, Workload, choose_plan
 from .resolve import resolve
 
 REFERENCE = "reference"
-"""The asset that tells where a job's objective began."""
+"""The key in a checkpoint's assets that records the objective, and its reference model's source."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,27 +98,16 @@ class Session:
             self.task.learner = _with_overrides(self.task.learner, experiment)
         self.datasets: dict[str, list[Any]] = built
         for role, datasets in built.items():
-            names = [dataset.name for dataset in datasets]
-            if len(set(names)) < len(names) or not all(
-                n.replace("-", "_").isidentifier() for n in names
-            ):
-                raise UserError(f"The {role} datasets need distinct, plain names, not {names}.")
-            for length in filter(None, (getattr(data, "seq_len", 0) for data in datasets)):
-                axes.require_divides(
-                    "sequence", self.backend.sizes["sequence"], length, "tokens of seq_len"
-                )
+            _check_datasets(role, datasets, self.backend.sizes["sequence"])
         if isinstance(self.task.model, ChecksMesh):
             self.task.model.check_mesh(self.backend.sizes)
         for data in (x for each in built.values() for x in each if isinstance(x, GroupDataset)):
-            objective = self.task.objective
             data.shares_prompts &= can_share_prompts(self.task.model)
-            data.stores_reference = bool(
-                objective and objective.uses_reference and self.task.stores_reference
-            )
-        self._scores = bool({"train", "eval"} & set(roles))
+            data.stores_reference = self.task.has_stored_reference
+        self._computes_loss = bool({"train", "eval"} & set(roles))
         sessions = {
             name: Session(resolve(own, None, training=False), runtime, (), self.backend)
-            for name, own in (experiment.companions() if self._scores else {}).items()
+            for name, own in (experiment.companions() if self._computes_loss else {}).items()
         }
         self.companions = Companions(
             sessions, experiment.assets.values if "train" in roles else None
@@ -138,7 +127,7 @@ class Session:
 
     @functools.cached_property
     def layout(self) -> Tree:
-        """The same as they are held: frozen matrices may be quantized."""
+        """`float_layout` as the weights are stored on the devices, with frozen ones quantized."""
         if not self.frozen_forms:
             return self.float_layout
         return self.backend.lay_out(quantized_shapes(self._boxed_shapes, self.frozen_forms))
@@ -166,7 +155,7 @@ class Session:
         return self.task.init_state(params, seed).replace(model_state=self._init_model_state(seed))
 
     def hold(self, name: str, array: Any) -> Any:
-        """A weight in the form in which it is held."""
+        """Quantizes the weight, if `frozen_dtype` applies to it."""
         if name not in self.frozen_forms or is_quantized(array):
             return array
         layout = functools.reduce(operator.getitem, name.split("."), self.layout)
@@ -204,8 +193,8 @@ class Session:
     def weights(
         self, checkpoint: Checkpoint | None, dtype: str | None = None, for_engine: bool = False
     ) -> Weights:
-        """For use, not for training: a checkpoint's weights, or else the pretrained ones. Those
-        `for_engine` may come packed, and are then of no other use."""
+        """A checkpoint's weights, or else the pretrained ones, without optimizer state. With
+        `for_engine` they may be packed for the CPU's kernels, and then serve only for decoding."""
         packer = self._packer() if for_engine else None
         wanted, key = trees.flatten(self.layout), np.array([0, self.experiment.seed], np.uint32)
         self.backend.require_room(trees.with_float_dtype(wanted, dtype))
@@ -267,7 +256,7 @@ class Session:
         )
 
     def _reference_in(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        if not (self._scores and self.task.keeps_reference):
+        if not (self._computes_loss and self.task.keeps_reference):
             return {}
         stored = (name.partition(".") for name in checkpoint.manifest.arrays)
         names, layout = [x[2] for x in stored if x[0] == "reference"], trees.flatten(self.layout)
@@ -292,6 +281,7 @@ class Session:
         return packer.result() if packer else trees.fill(self.float_layout, loaded)
 
     def _drawn(self, given: Collection[str]) -> dict[str, Any]:
+        """Randomly initialized values for the weights that are not `given`."""
         missing = {n: x for n, x in trees.flatten(self.float_layout).items() if n not in given}
 
         def draw(_: None, seed: Any) -> dict[str, Any]:
@@ -313,11 +303,11 @@ class Session:
         return jax.eval_shape(self._init_params, np.uint32(0))
 
     def _init_params(self, seed: Any) -> Tree:
-        # A stream apart from the one that dropout draws on.
+        # The complement gives a random stream apart from dropout's.
         return self.task.init_params(jax.random.key(~seed), self._example_batch)
 
     def _init_model_state(self, seed: Any) -> Tree:
-        if not (self.layout and self.task.has_model_state):  # Laying it out has shown that.
+        if not (self.layout and self.task.has_model_state):  # `layout` sets that flag.
             return {}
         return nn.unbox(self.task.init_model_state(jax.random.key(~seed), self._example_batch))
 
@@ -372,6 +362,15 @@ def require_same_weights(checkpoint: Checkpoint, wanted: Mapping[str, Any]) -> N
             f"{checkpoint.path}, saved by {checkpoint.manifest.experiment}, does not fit the "
             f"model's layers. {' '.join(found)}"
         )
+
+
+def _check_datasets(role: str, datasets: list[Any], sequence_shards: int) -> None:
+    names = [dataset.name for dataset in datasets]
+    are_plain = all(name.replace("-", "_").isidentifier() for name in names)
+    if len(set(names)) < len(names) or not are_plain:
+        raise UserError(f"The {role} datasets need distinct, plain names, not {names}.")
+    for length in filter(None, (getattr(data, "seq_len", 0) for data in datasets)):
+        axes.require_divides("sequence", sequence_shards, length, "tokens of seq_len")
 
 
 def _with_overrides(learner: Learner, experiment: Experiment) -> Learner:

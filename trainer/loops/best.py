@@ -32,8 +32,11 @@ class Best:
         self.record = manifest.best if self._same_metric or self.is_wanted else None
 
     def measure_with(self, provenance: Provenance, score: Callable[[int], Record | None]) -> None:
-        """A score from other data, settings or code cannot be compared with new ones. A step of
-        known score is then scored again, by `score` if it is still there, to see what holds."""
+        """Checks that the stored best score can still be compared with new ones.
+
+        If the data, the settings or the code have changed, `score` evaluates a saved step again.
+        The record is kept only if the data is the same and that step's score has not moved.
+        """
         self._basis = basis = {"data": provenance.data, "settings": provenance.settings}
         old = self.record
         if not old or old.get("settings") == provenance.settings:
@@ -43,7 +46,7 @@ class Best:
             row, expected = score(old["last"][0]), old["last"][1]
         is_same_data = self._same_metric and old.get("data") in (None, provenance.data)
         value = self._value(row) if row else math.nan
-        # A record from before these checks has nothing to be checked by.
+        # A record from an older version has no `data`, and is trusted if no step is left to score.
         holds = math.isclose(value, expected, rel_tol=_ROUNDING) if row else "data" not in old
         if is_same_data and holds:
             self.record = old | basis

@@ -12,7 +12,7 @@ from ..job.folder import Launch
 from ..job.passes import Pass
 from ..job.session import Session, Weights
 from .generators import decode_settings
-from .sampler import Sampler, Tally, for_people
+from .sampler import Sampler, Tally, answer_line
 
 
 class RewardEvaluation(Pass):
@@ -34,7 +34,7 @@ class RewardEvaluation(Pass):
             ):
                 for group in self._sample(weights.params, numbers, numbers[0]):
                     tally.add(group)
-                    lines += (files.json_line(for_people(answer)) for answer in group)
+                    lines += map(answer_line, group)
                 progress.advance(len(numbers))
                 check_stop()
         if "reward" not in (metrics := tally.result()):

@@ -11,7 +11,7 @@ from ..distributed import processes
 from ..job.passes import Pass
 from ..job.summaries import Summaries
 from .run import Run
-from .sampler import for_people
+from .sampler import answer_line
 
 _HEADLINES = ("reward", "preference_accuracy", "accuracy")
 
@@ -29,17 +29,18 @@ class ShowProgress(_BuiltIn):
         self._bar = self._stack.enter_context(
             console.Progress("train", total, "step", self._run.step)
         )
-        self._tell(None)
+        self._update_status(None)
 
     def after_step(self, step: int, metrics: Mapping[str, Any], state: Any) -> None:
         self._bar.advance()
         self._bar.show(status(self._run.meter.latest))
-        self._tell(self._run.meter.seconds_for_a_step)
+        self._update_status(self._run.meter.seconds_per_step)
 
     def close(self) -> None:
         self._stack.close()
 
-    def _tell(self, pace: float | None) -> None:
+    def _update_status(self, pace: float | None) -> None:
+        """For `--mode=status`. `pace` is in seconds per step."""
         run, total = self._run, self._run.experiment.num_train_steps
         left = pace and pace * (total - run.step)
         run.job.progress = {
@@ -84,15 +85,10 @@ class WriteRollouts(_BuiltIn):
 
     def after_step(self, step: int, metrics: Mapping[str, Any], state: Any) -> None:
         run = self._run
-        if (
-            run.rollouts
-            and processes.is_leader()
-            and run.is_due(run.experiment.summary_interval_steps)
-        ):
-            with files.atomic_writer(
-                run.job.folder / "rollouts" / f"rollouts_{step}.jsonl"
-            ) as file:
-                file.writelines(files.json_line(for_people(x)) for x in run.rollouts.answers)
+        is_due = run.is_due(run.experiment.summary_interval_steps)
+        if is_due and run.rollouts and processes.is_leader():
+            with files.atomic_writer(run.job.folder / f"rollouts/rollouts_{step}.jsonl") as file:
+                file.writelines(map(answer_line, run.rollouts.answers))
 
 
 class SaveCheckpoints(_BuiltIn):

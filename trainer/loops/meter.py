@@ -37,10 +37,10 @@ class StepMetrics(Mapping[str, Any]):
 
 
 class Meter:
-    """Measures throughput. Until `drain` is called, it waits only for a step that has later ones
-    queued behind it.
+    """Reads each step's metrics a few steps late, so that the devices stay busy, and measures
+    throughput. `drain` waits for all steps.
 
-    That bounds how far the host runs ahead, so a signal is answered within a few steps. Slow steps
+    The host runs only those few steps ahead, so a signal is answered soon. Slow steps
     are not queued at all: after a signal, only the one under way is finished before saving.
     """
 
@@ -48,13 +48,13 @@ class Meter:
         self,
         started_at: float,
         flops_per_step: float | None,
-        most_skipped: int,
+        max_skipped: int,
         tokens_seen: int | None = 0,
     ) -> None:
-        """Raises once `most_skipped` steps in a row were not finite."""
-        self._started_at, self._most_skipped = started_at, most_skipped
+        """Raises once `max_skipped` steps in a row were not finite."""
+        self._started_at, self._max_skipped = started_at, max_skipped
         self._skipped_in_a_row, self._is_paused, self.tokens_seen = 0, False, tokens_seen
-        self.seconds_for_a_step: float | None = None
+        self.seconds_per_step: float | None = None
         peak = hardware.peak_flops(jax.local_devices()[0].device_kind)
         self._peak_seconds = (
             flops_per_step / (peak * jax.device_count()) if flops_per_step and peak else None
@@ -64,9 +64,9 @@ class Meter:
         self.latest: Record = {}
         self.restart()
 
-    def add(self, place: Record, results: Any) -> StepMetrics:
-        """`place` has the `step`, and all else that the host knows of it."""
-        self._queued.append((place, results))
+    def add(self, host_metrics: Record, results: Any) -> StepMetrics:
+        """`host_metrics` has the `step`, and any other metrics that need no device."""
+        self._queued.append((host_metrics, results))
         self._read_until(0 if self._is_slow else _STEPS_AHEAD)
         return StepMetrics(self.drain)
 
@@ -82,9 +82,9 @@ class Meter:
             self.restart()
 
     def _read_until(self, left: int) -> None:
-        while len(self._queued) > left and self._skipped_in_a_row < self._most_skipped:
+        while len(self._queued) > left and self._skipped_in_a_row < self._max_skipped:
             self._read()
-        if self._skipped_in_a_row >= self._most_skipped:
+        if self._skipped_in_a_row >= self._max_skipped:
             raise RunError(
                 f"The loss or its gradient was not finite in {self._skipped_in_a_row} steps in a "
                 f"row, up to step {self.latest['step']}. Those updates were skipped. "
@@ -96,7 +96,7 @@ class Meter:
         self._since, self._tokens, self._steps = time.monotonic(), 0.0, 0
 
     def _read(self) -> None:
-        place, results = self._queued.popleft()
+        host_metrics, results = self._queued.popleft()
         # Python handles no signal while it waits inside JAX.
         while self._is_slow and not jax.tree.leaves(results)[0].is_ready():
             time.sleep(0.002)
@@ -106,10 +106,10 @@ class Meter:
         self._tokens += tokens
         self._steps += 1
         self._is_slow = self._compiling or now - self._since > _SLOW_SECONDS * self._steps
-        self.latest = {**place, "loss": float("nan"), **means(metrics), **gauges}
+        self.latest = {**host_metrics, "loss": float("nan"), **means(metrics), **gauges}
         if self.tokens_seen is not None and math.isfinite(tokens):
             self.latest["tokens_seen"] = self.tokens_seen = self.tokens_seen + round(tokens)
-        self.seconds_for_a_step = None if self._compiling else (now - self._since) / self._steps
+        self.seconds_per_step = None if self._compiling else (now - self._since) / self._steps
         self.latest["tokens_per_second"] = self._tokens / (now - self._since)
         self.latest["elapsed_seconds"] = time.time() - self._started_at
         if self._peak_seconds:

@@ -9,7 +9,7 @@ import numpy as np
 from ..backends.feed import Fed, Placer
 from ..core.errors import UserError
 from ..core.protocols import Record, Tree
-from ..data.text.groups import Group
+from ..data.text.groups import Group, Tokens
 from ..data.text.rollout_prompts import RolloutPrompts
 from ..job.session import Session
 from .generators import decode_settings
@@ -25,7 +25,7 @@ class Rollouts:
         _require_plain_sampling(session)
         self._sample = Sampler(session, prompts, prompts.group_size)
         self.answers: list[Record] = []
-        """Those of the latest batch."""
+        """The answers of the latest batch."""
         self.metrics: Record = {}
 
     def feed(
@@ -57,28 +57,25 @@ class Rollouts:
 
         if self._prompts.skips_truncated:
             lengths *= table(lambda x: x["finish_reason"] != "length")
-        weights = self._objective.token_weights(lengths, self._prompts.max_new_tokens) * (
-            lengths > 0
-        )
-        # An answer with no advantage adds nothing but its count, unless it has a KL term.
+        weights = self._objective.token_weights(lengths, self._prompts.max_new_tokens)
+        weights = weights * (lengths > 0)
+        # An answer with no advantage has no gradient, unless there is a KL term.
         is_kept = (weights > 0) & ((advantages != 0) | self._objective.uses_reference)
-        is_kept[0, 0] |= not is_kept.any()
+        is_kept[0, 0] |= not is_kept.any()  # A batch cannot be empty.
         weights *= table(lambda x: len(x["tokens"]))[is_kept].sum()  # The step divides by this.
-        return [
-            Group(
-                number,
-                [
-                    self._prompts.answered(
-                        number,
-                        group[n]["tokens"],
-                        advantages=advantages[index, n],
-                        loss_weights=weights[index, n],
-                        sampled_logprobs=group[n]["logprobs"],
-                    )
-                    for n in np.flatnonzero(is_kept[index])
-                ],
+
+        def sequence(prompt: int, answer: int) -> Tokens:
+            return self._prompts.answered(
+                numbers[prompt],
+                groups[prompt][answer]["tokens"],
+                advantages=advantages[prompt, answer],
+                loss_weights=weights[prompt, answer],
+                sampled_logprobs=groups[prompt][answer]["logprobs"],
             )
-            for index, (number, group) in enumerate(zip(numbers, groups, strict=True))
+
+        return [
+            Group(number, [sequence(prompt, n) for n in np.flatnonzero(is_kept[prompt]).tolist()])
+            for prompt, number in enumerate(numbers)
         ]
 
 

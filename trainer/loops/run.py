@@ -25,6 +25,7 @@ from ..job import length, reference, resolve, restore
 from ..job.folder import Launch
 from ..job.passes import Pass
 from ..job.session import Session, Weights, first_row
+from ..job.warm_start import warm_start_source
 from .best import Best
 from .decode import decodings
 from .evaluate import evaluations
@@ -41,23 +42,15 @@ class Run:
         self.launch, self.job = launch, launch.job
         self.start = restore.find_start(experiment, launch)
         checkpoint = self.start.checkpoint
-        warm_source = None if checkpoint else restore.warm_start_source(experiment, launch)
+        warm_source = None if checkpoint else warm_start_source(experiment, launch)
         self.experiment = experiment = resolve.resolve(
             experiment, checkpoint, training=True, warm_source=warm_source
         )
         self._overridden, epochs = experiment.overridden(), length.epochs_of(experiment)
-        if checkpoint and not self.start.is_own and "trackers" not in self._overridden:
-            # Another job's checkpoint must not make this one send anything.
-            self._resolve(trackers=type(experiment).trackers)
         if checkpoint:
-            self._overridden |= experiment.knobs().keys() & checkpoint.manifest.overridden
-            fixed = (Role.WEIGHTS, Role.RUN) if self.start.is_own else (Role.WEIGHTS,)
-            if not launch.allow_config_change:
-                resolve.refuse_changes(checkpoint, resolve.changes(experiment, checkpoint, *fixed))
-
+            self._check_knobs(checkpoint)
         self.best = Best(experiment)
-        roles = ["train", "eval", *["decode"] * launch.decode_during_train]
-        self.session = session = Session(self.experiment, launch.runtime, roles)
+        self.session = session = self._new_session()
         self._retention = Retention(
             experiment.save_max_to_keep,
             parse_duration("save_keep_interval_duration", experiment.save_keep_interval_duration),
@@ -71,28 +64,20 @@ class Run:
         (self.data,) = session.datasets["train"]
         self._fingerprint = self.data.prepare(launch.runtime)
         self.step, self.position = self.start.step, 0
-        self.is_stopping = self.must_save = self._was_told_to_finish = self._lost_its_text = False
+        self.is_stopping = self.must_save = self._was_told_to_finish = False
+        self._lost_its_text = False
+        """Whether the job has finished on the `pydoc:` text of another version of Python."""
         self.check_stop: Callable[[], None] = lambda: None
         if checkpoint:
-            self._continue_from(checkpoint.manifest)
+            self._continue_from(checkpoint)
         self.stop = length.rows_in(epochs, self.data) if epochs else None
         """The position in the data at which the last epoch ends."""
         if self.stop or experiment.num_epochs:
-            self._overridden |= set() if epochs else {"num_epochs"}  # So that it stays unset.
-            steps = self.stop and length.steps_until(self.stop, self.data, self.step, self.position)
-            self._resolve(
-                num_epochs=epochs,
-                num_train_steps=experiment.num_train_steps if steps is None else steps,
-            )
-            self.session = session = Session(self.experiment, launch.runtime, roles)
-            self.best.experiment = self.experiment
+            self._set_length(epochs)
+            session = self.session
         for change in resolve.changes(self.experiment, checkpoint) if checkpoint else ():
             console.say(f"Changed: {change}.")
-
-        reference.note_beginning(session, checkpoint, warm_source)
-        steps_left = max(self.experiment.num_train_steps - self.step, 0)
-        end = self.stop or self.position + steps_left * self.data.batch_size
-        reference.store_scores(session, [self.data], self.position, end)
+        self._prepare_reference(warm_source)
         is_generated = isinstance(self.data, RolloutPrompts)
         self.rollouts = Rollouts(session, self.data) if is_generated else None
 
@@ -129,13 +114,13 @@ class Run:
         model, flops = self.session.task.model, None
         if isinstance(model, CountsFlops) and not self.session.task.objective:
             flops = model.training_flops(first_row(self.data)) * self.data.batch_size
-        most_skipped = min(self.experiment.max_skipped_steps, self.experiment.num_train_steps or 1)
+        max_skipped = min(self.experiment.max_skipped_steps, self.experiment.num_train_steps or 1)
         checkpoint = self.start.checkpoint
         seen = checkpoint.manifest.tokens_seen if checkpoint and checkpoint.step else 0
-        return Meter(self.launch.started_at, flops, most_skipped, seen)
+        return Meter(self.launch.started_at, flops, max_skipped, seen)
 
     @property
-    def place(self) -> Record:
+    def host_metrics(self) -> Record:
         rows = self.data.rows_per_epoch()
         epoch = {"epoch": self.position / rows} if rows else {}
         return {"step": self.step} | epoch | (self.rollouts.metrics if self.rollouts else {})
@@ -148,7 +133,7 @@ class Run:
         """Readies the job folder for this run's checkpoints."""
 
         def prepare() -> None:
-            restore.clear_the_way(self.launch, self.start)
+            restore.prepare_folder(self.launch, self.start)
             files.write_text(self.job.folder / "model_params.txt", self.config_text)
 
         console.say(f"{self.session.describe()}\nJob folder: {self.job.folder}")
@@ -191,6 +176,37 @@ class Run:
             {"best_step": best["step"]} if best else {}
         )
 
+    def _new_session(self) -> Session:
+        roles = ["train", "eval", *["decode"] * self.launch.decode_during_train]
+        return Session(self.experiment, self.launch.runtime, roles)
+
+    def _check_knobs(self, checkpoint: Checkpoint) -> None:
+        """Takes over the checkpoint's overrides, and refuses changes that make another run."""
+        experiment, is_own = self.experiment, self.start.is_own
+        if not is_own and "trackers" not in self._overridden:
+            # Another job's checkpoint must not make this one send anything.
+            self._resolve(trackers=type(experiment).trackers)
+        self._overridden |= experiment.knobs().keys() & checkpoint.manifest.overridden
+        fixed = (Role.WEIGHTS, Role.RUN) if is_own else (Role.WEIGHTS,)
+        if not self.launch.allow_config_change:
+            resolve.refuse_changes(checkpoint, resolve.changes(experiment, checkpoint, *fixed))
+
+    def _set_length(self, epochs: float | None) -> None:
+        """Turns epochs into steps. The schedule depends on those, so the task is built again."""
+        steps = self.experiment.num_train_steps
+        if self.stop:
+            steps = length.steps_until(self.stop, self.data, self.step, self.position)
+        if not epochs:
+            self._overridden.add("num_epochs")  # So that it stays unset after a resume.
+        self._resolve(num_epochs=epochs, num_train_steps=steps)
+        self.session, self.best.experiment = self._new_session(), self.experiment
+
+    def _prepare_reference(self, warm_source: Checkpoint | None) -> None:
+        reference.record_source(self.session, self.start.checkpoint, warm_source)
+        steps_left = max(self.experiment.num_train_steps - self.step, 0)
+        end = self.stop or self.position + steps_left * self.data.batch_size
+        reference.store_scores(self.session, [self.data], self.position, end)
+
     def _weights(self) -> Weights:
         averages = self.state.ema if self.experiment.use_ema else {}
         state, params = self.state, trees.fill(self.state.params, averages)
@@ -201,7 +217,7 @@ class Run:
         return not resolve.changed_knobs(self.experiment, checkpoint, Role.WEIGHTS)
 
     def _score_again(self, step: int) -> Record | None:
-        """None if that step is no longer there, or is not of this model."""
+        """Evaluates a saved step. None if it is gone, damaged, or has another architecture."""
         try:
             kept = Checkpoint(step_folder(self.job.checkpoints, step))
             if not self._is_of_this_model(kept):
@@ -237,33 +253,25 @@ class Run:
 
     def _weights_id(self) -> str:
         checkpoint = self.start.checkpoint
-        is_unchanged = checkpoint and checkpoint.step == self.step
-        return (
-            checkpoint.manifest.id
-            if checkpoint and is_unchanged
-            else f"{self._launch_id}-{self.step}"
-        )
+        if checkpoint and checkpoint.step == self.step:
+            return checkpoint.manifest.id
+        return f"{self._launch_id}-{self.step}"
 
-    def _continue_from(self, manifest: Manifest) -> None:
-        experiment, checkpoint = self.experiment, self.start.checkpoint
-        assert checkpoint
+    def _continue_from(self, checkpoint: Checkpoint) -> None:
+        manifest = checkpoint.manifest
         if self.start.is_own:
             self.best.resume(manifest)
-        if manifest.data_fingerprint == self._fingerprint:
-            self.position = manifest.data_position
-            if (
-                length.rewrites_the_mixture(experiment, manifest)
-                and not self.launch.allow_config_change
-            ):
-                resolve.refuse_changes(
-                    checkpoint,
-                    ["mixture_schedule or batch_size has changed for steps that are done"],
-                )
-        else:
+        if manifest.data_fingerprint != self._fingerprint:
             self._take_new_data(checkpoint)
+            return
+        self.position = manifest.data_position
+        is_rewritten = length.rewrites_the_mixture(self.experiment, manifest)
+        if is_rewritten and not self.launch.allow_config_change:
+            change = "mixture_schedule or batch_size has changed for steps that are done"
+            resolve.refuse_changes(checkpoint, [change])
 
     def _resolve(self, **knobs: Any) -> None:
-        """For what becomes known only now. These do not count as the user's overrides."""
+        """Sets knobs that depend on the checkpoint or the data. They are not user overrides."""
         changed = copy.copy(self.experiment)
         vars(changed).update(knobs)
         self.experiment = changed

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..core import files
 from ..core.arithmetic import round_up
 from ..core.errors import UserError
 from ..core.protocols import Record, Tree, means
@@ -16,8 +17,9 @@ from ..distributed import processes
 from ..job.session import Session
 from . import rewards
 from .generators import decode_settings, make_generator
+from .reward_model import RewardModel
 
-_OF_A_PROMPT = ("prompt", "messages", *conversation.FIELDS)
+_PROMPT_FIELDS = ("prompt", "messages", *conversation.FIELDS)
 
 
 class Sampler:
@@ -38,9 +40,9 @@ class Sampler:
             self.prompts_at_once = max(prompts.batch_size, settings.decode_slots // count)
         answers = self.prompts_at_once * count
         has_model = any(reward.function is None for reward in self._rewards.values())
-        self._reward_model = rewards.RewardModel(session, answers) if has_model else None
+        self._reward_model = RewardModel(session, answers) if has_model else None
         model_context = session.task.model.config.architecture.context
-        self._engine = {
+        self._engine: dict[str, Any] = {
             "decode_slots": min(settings.decode_slots, answers),
             "decode_context": _context_for(prompts, settings.decode_context, model_context),
         }
@@ -74,18 +76,16 @@ class Sampler:
         return groups
 
     def _generate(self, params: Tree, prompts: list[tuple[int, Record]]) -> list[list[Record]]:
-        """With a new engine, so that no page outlives the weights that filled it, and the update
-        has its memory. The compiled programs are kept."""
+        """Each call makes a new engine, so that no cached page outlives its weights and the update
+        gets the memory back. The compiled programs are kept."""
         generator = make_generator(self._session, params, **self._engine)
         generator.date = getattr(generator.tokenizer, "date", None)
         settings = {"num_samples": self._count, "logprobs": True, "logprobs_as_sampled": True}
-        rows = (
-            (
-                seed,
-                {name: x for name, x in prompt["row"].items() if name in _OF_A_PROMPT} | settings,
-            )
-            for seed, prompt in prompts
-        )
+
+        def request_of(row: Record) -> Record:
+            return {name: x for name, x in row.items() if name in _PROMPT_FIELDS} | settings
+
+        rows = ((seed, request_of(prompt["row"])) for seed, prompt in prompts)
         results = [result.get("samples", [result]) for result in generator.run(rows)]
         for scheduler in generator.schedulers:
             scheduler.free()
@@ -95,14 +95,13 @@ class Sampler:
         row = prompt["row"]
         for error in (answer["error"] for answer in answers if "error" in answer):
             raise rewards.failure(f"{error} Generation failed", prompt)
+        functions = {name: function for name, (function, _) in self._rewards.items() if function}
         return [
             {"id": prompt["id"], "prompt": row.get("messages", row.get("prompt"))}
             | {name: answer[name] for name in ("text", "tokens", "logprobs", "finish_reason")}
             | {
                 "rewards": {
-                    name: rewards.called(name, function, prompt, answer["text"])
-                    for name, (function, _) in self._rewards.items()
-                    if function
+                    n: rewards.call(n, f, prompt, answer["text"]) for n, f in functions.items()
                 }
             }
             for answer in answers
@@ -121,12 +120,13 @@ def _context_for(prompts: RolloutPrompts, asked: int | None, model_context: int)
     return asked or min(round_up(needed, 64), max(model_context, needed))
 
 
-def for_people(answer: Record) -> Record:
-    return {name: x for name, x in answer.items() if name not in ("tokens", "logprobs")}
+def answer_line(answer: Record) -> bytes:
+    """An answer's line in an output file, without the values for each token."""
+    return files.json_line({n: x for n, x in answer.items() if n not in ("tokens", "logprobs")})
 
 
 class Tally:
-    """Means over answers. Each reward's is over those that it applies to."""
+    """Means over answers. Each reward is averaged over the answers that it applies to."""
 
     def __init__(self) -> None:
         self._sums: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))

@@ -15,18 +15,15 @@ def to_wandb(run: Message, rows: Iterator[Message]) -> None:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    settings = {
-        "id": run["id"],
-        "resume": "allow",
-        "dir": os.environ.get("WANDB_DIR", run["folder"]),
-    }
-    settings |= {
-        "project": os.environ.get("WANDB_PROJECT", "meshloop"),
-        "name": os.environ.get("WANDB_NAME", run["name"]),
-    }
-    client = wandb.init(**settings)
+    client = wandb.init(
+        id=run["id"],
+        resume="allow",
+        dir=os.environ.get("WANDB_DIR", run["folder"]),
+        project=os.environ.get("WANDB_PROJECT", "meshloop"),
+        name=os.environ.get("WANDB_NAME", run["name"]),
+    )
     client.config.update(run["knobs"], allow_val_change=True)
-    # Its own steps may only rise, and a resumed job takes some of ours again.
+    # wandb's own step must only rise, but a resumed job repeats some steps.
     client.define_metric("*", step_metric="step")
     for row in rows:
         if "outcome" in row:
@@ -50,10 +47,8 @@ def to_mlflow(run: Message, rows: Iterator[Message]) -> None:
         if found
         else client.create_run(experiment, tags={"meshloop_job": run["id"]}, run_name=run["name"])
     )
-    run_id, knobs = (
-        own.info.run_id,
-        {name: str(value)[:6000] for name, value in run["knobs"].items()},
-    )
+    run_id = own.info.run_id
+    knobs = {name: str(value)[:6000] for name, value in run["knobs"].items()}
     client.update_run(run_id, "RUNNING")
     client.log_batch(
         run_id, params=[Param(n, x) for n, x in knobs.items() if n not in own.data.params]
@@ -63,11 +58,8 @@ def to_mlflow(run: Message, rows: Iterator[Message]) -> None:
             client.set_tag(run_id, name, knobs[name])
     outcome = "failed"
     for row in rows:
-        outcome, step, now = (
-            row.pop("outcome", outcome),
-            row.pop("step", 0),
-            int(time.time() * 1000),
-        )
+        outcome = row.pop("outcome", outcome)
+        step, now = row.pop("step", 0), int(time.time() * 1000)
         client.log_batch(
             run_id, [Metric(name, x, now, step) for name, x in row.items() if x is not None]
         )

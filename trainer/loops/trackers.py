@@ -20,11 +20,11 @@ from ..core.hook import Hook
 from ..distributed import processes
 
 _CLIENT = pathlib.Path(__file__).with_name("tracker_client.py")
-_MOST_ROWS_WAITING = 100_000
+_MAX_ROWS_WAITING = 100_000
 
 
 def tracker_hooks(names: Sequence[str]) -> list[Hook]:
-    """TensorBoard's events are written with the summaries."""
+    """TensorBoard needs no hook: its events are written with the summaries."""
     others = [name for name in dict.fromkeys(names) if name != "tensorboard"]
     for name in others:
         if not importlib.util.find_spec(name):
@@ -42,7 +42,7 @@ class Tracker(Hook):
 
     def __init__(self, name: str) -> None:
         self._name, self._has_complained = name, False
-        self._rows: queue.Queue[dict[str, Any]] = queue.Queue(_MOST_ROWS_WAITING)
+        self._rows: queue.Queue[dict[str, Any]] = queue.Queue(_MAX_ROWS_WAITING)
 
     def before_training(self, trainer: Any) -> None:
         self._run, job = trainer, trainer.job
@@ -79,14 +79,8 @@ class Tracker(Hook):
         self._send_row(f"eval_{dataset}", step, metrics)
 
     def close(self) -> None:
-        outcome = (
-            "finished"
-            if self._run.is_finished
-            else "stopped"
-            if self._run.is_stopping
-            else "failed"
-        )
-        self._send({"outcome": outcome})
+        unfinished = "stopped" if self._run.is_stopping else "failed"
+        self._send({"outcome": "finished" if self._run.is_finished else unfinished})
         self._rows.shutdown()
         try:
             self._process.wait(self._run.launch.runtime.tracker_seconds)

@@ -95,8 +95,9 @@ class Trainer(Run):
             return
         session = self.session
         if self.rollouts:
-            place = self.step, self.position, self.stop
-            batches, microbatches = self.rollouts.feed(lambda: self.state.params, *place)
+            batches, microbatches = self.rollouts.feed(
+                lambda: self.state.params, self.step, self.position, self.stop
+            )
         else:
             batches, microbatches = session.feed(self.data, self.position, self.stop)
         stack.enter_context(contextlib.closing(batches))
@@ -113,7 +114,7 @@ class Trainer(Run):
             self.state, results = update(self.state, batch)
             self.step += 1
             self.position = min(self.position + self.data.batch_size, self.stop or sys.maxsize)
-            metrics = self.meter.add(self.place, results)
+            metrics = self.meter.add(self.host_metrics, results)
             self.is_stopping = stop.is_due()
             yield metrics
             if self.is_stopping or self.is_finished:
@@ -131,13 +132,13 @@ class Trainer(Run):
         for hook in self.hooks:
             try:
                 if failure is None or hook.runs_after_a_failure:
-                    self._take(hook, hook.after_step(self.step, metrics, self.state))
+                    self._take_state(hook, hook.after_step(self.step, metrics, self.state))
             except Exception as error:
                 failure = failure or error
         if failure:
             raise failure
 
-    def _take(self, hook: Hook, returned: object) -> None:
+    def _take_state(self, hook: Hook, returned: object) -> None:
         if isinstance(returned, TrainState):
             self.state = returned
         elif returned is not None:

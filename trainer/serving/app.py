@@ -14,22 +14,24 @@ from starlette.exceptions import HTTPException
 
 from ..core.errors import UserError
 from . import gate
-from .exchange import Exchange, Service, error_response
+from .exchange import Exchange, error_response
 from .protocol import Chat, Completion, Refusal
+from .service import Service
 
 KEY_VARIABLE = "MESHLOOP_API_KEY"
 _SECONDS_FOR_LAST_READERS = 5
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Takes the port, so that a mistake shows at once, but does not open it yet."""
+    """Binds the port before the model loads, so that a mistake shows at once. It does not listen
+    yet."""
     if not (gate.is_loopback(host) or os.environ.get(KEY_VARIABLE)):
         raise UserError(
             f"Other machines could reach --host={host}. Set {KEY_VARIABLE} to a secret that "
             "clients must send."
         )
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    # asyncio sends each small write at once only if the socket names its protocol.
+    # asyncio sets TCP_NODELAY only on a socket that names its protocol.
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
@@ -90,8 +92,8 @@ def make_app(service: Service) -> fastapi.FastAPI:
 
 
 def make_server(service: Service, shutdown_seconds: float) -> uvicorn.Server:
-    """At a signal it stops listening, and returns once the running calls have ended, or else
-    after `shutdown_seconds`."""
+    """At a signal it stops listening, and returns once the running requests have ended, or
+    else after `shutdown_seconds`."""
     quiet: Any = {"log_level": "error", "access_log": False, "lifespan": "off"}
     config = uvicorn.Config(make_app(service), timeout_keep_alive=75, **quiet)
     return _Server(config, service, shutdown_seconds)
@@ -103,19 +105,21 @@ class _Server(uvicorn.Server):
         self._service, self._shutdown_seconds = service, shutdown_seconds
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """uvicorn's own waits for ever for a client that does not read."""
+        """Drops clients that do not read, for which uvicorn would wait for ever."""
         closing = asyncio.ensure_future(super().shutdown(sockets))
-        began = worked = time.monotonic()
+        service, began = self._service, time.monotonic()
+        last_active = began
         while not (await asyncio.wait([closing], timeout=0.1))[0]:
             now = time.monotonic()
-            worked = now if self._service.calls > self._service.stuck else worked
-            is_late = now > min(began + self._shutdown_seconds, worked + _SECONDS_FOR_LAST_READERS)
-            if is_late or self.force_exit:
+            if service.open_requests > service.blocked_requests:
+                last_active = now
+            deadline = min(began + self._shutdown_seconds, last_active + _SECONDS_FOR_LAST_READERS)
+            if now > deadline or self.force_exit:
                 for connection in list(self.server_state.connections):
                     connection.transport.abort()
         await closing
 
     def handle_exit(self, sig: int, frame: Any) -> None:
-        """uvicorn's own would raise the signal again at the end. A second Ctrl-C does not wait."""
+        """Unlike uvicorn's, it does not raise the signal again. A second Ctrl-C exits at once."""
         self.force_exit = self.should_exit and sig == signal.SIGINT
         self.should_exit = True

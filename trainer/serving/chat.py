@@ -1,4 +1,4 @@
-"""Fits a chat call's tools and reasoning to the model's template."""
+"""Adapts a chat request's tools and reasoning to the model's chat template."""
 
 import dataclasses
 import json
@@ -7,37 +7,37 @@ import secrets
 
 from ..core import files
 from ..core.protocols import Record
-from ..data.text.call_syntax import Schema
+from ..data.text.call_syntax import ID_LENGTH, ID_PATTERN
 from ..data.text.chat_template import template_of
 from ..data.text.conversation import Conversation, Message
 from ..data.text.reply_format import reply_format_of
+from ..data.text.schemas import Schema
 from ..data.text.tokenizers import Tokenizer
 from ..inference.reply_grammar import ReplyRules, reply_grammar
 from ..inference.reply_parser import ReplyParser
 from ..inference.requests import Request
 from .protocol import Chat, Refusal
 
-_ID_LENGTH = 9  # Mistral's templates take no other ids than nine letters or digits.
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _PROMPT_END_TOKENS = 64
 
 
 class ChatTurn:
-    """The prompt, the grammar and the parser of the turn that a chat call asks for."""
+    """The prompt, the grammar and the parser of the turn that a chat request asks for."""
 
-    def __init__(self, call: Chat, tokenizer: Tokenizer) -> None:
-        self._call, self._template = call, template_of(tokenizer)
-        self._format, self._functions = reply_format_of(self._template), call.functions()
+    def __init__(self, chat: Chat, tokenizer: Tokenizer) -> None:
+        self._chat, self._template = chat, template_of(tokenizer)
+        self._format, self._functions = reply_format_of(self._template), chat.functions()
         self.may_call = bool(self._functions)
-        if call.tools or any(message.tool_calls for message in call.messages):
+        if chat.tools or any(message.tool_calls for message in chat.messages):
             self._require_calls()
 
     def row(self) -> Record:
-        """For the generator. With a `tool_choice` of none, the model is shown no tools."""
-        [row] = self._call.prompts()
+        """The generator's input. With a `tool_choice` of none, the model is shown no tools."""
+        [row] = self._chat.prompts()
         names: dict[str, str] = {}
         messages = [self._for_template(each, names) for each in Conversation.of_row(row).messages]
-        tools = self._call.tools if self.may_call else []
+        tools = self._chat.tools if self.may_call else []
         if self._format.needs_full_tools:
             defaults = {"description": "", "parameters": _NO_PARAMETERS}
             tools = [tool | {"function": defaults | tool["function"]} for tool in tools]
@@ -46,8 +46,8 @@ class ChatTurn:
         return row | {"messages": messages, "tools": tools}
 
     def constrain(self, request: Request) -> Request:
-        """Adds what reading the reply needs, and a grammar if the call asks for one."""
-        call, form, sampling = self._call, self._format, request.sampling
+        """Adds the end tokens and markers that the parser needs, and a grammar if one is needed."""
+        chat, form, sampling = self._chat, self._format, request.sampling
         tokenizer = self._template.tokenizer
         ending = tokenizer.added_ids.get(form.call_ending)
         if self.may_call and ending is not None and not sampling.ignore_eos:
@@ -56,8 +56,8 @@ class ChatTurn:
             sampling.stop = [*sampling.stop_strings, form.call_ending]
         request = dataclasses.replace(request, markers=form.markers(self.may_call))
 
-        must_call = call.tool_choice not in ("auto", "none")
-        is_parallel = call.parallel_tool_calls and isinstance(call.tool_choice, str)
+        must_call = chat.tool_choice not in ("auto", "none")
+        is_parallel = chat.parallel_tool_calls and isinstance(chat.tool_choice, str)
         strict = {f["name"] for f in self._functions if must_call or f.get("strict")}
         is_limited = self.may_call and not is_parallel and form.calls and form.calls.separator
         in_reasoning, is_closed = self._reasoning_in_prompt(request)
@@ -65,7 +65,7 @@ class ChatTurn:
         if not (strict or is_limited or (sampling.json_schema is not None and needs_frame)):
             return request
         if sampling.min_new_tokens or sampling.banned_tokens:
-            message = "Calls that a grammar enforces take neither min_tokens nor logit_bias."
+            message = "Tool calls that a grammar enforces take neither min_tokens nor logit_bias."
             raise Refusal(400, message, "tools")
         rules = ReplyRules(
             self._schemas(),
@@ -80,7 +80,7 @@ class ChatTurn:
         return dataclasses.replace(request, grammar=grammar)
 
     def parser(self, request: Request) -> ReplyParser | None:
-        """A new one for each choice. None if all of the reply is its answer."""
+        """Each choice needs a new one. None if the reply can have no tool calls or reasoning."""
         if not (self.may_call or self._format.reasoning):
             return None
         return ReplyParser(self._format, self._schemas(), self._reasoning_in_prompt(request)[0])
@@ -94,7 +94,7 @@ class ChatTurn:
             cause = "writes tool calls in a syntax that the server cannot read"
         elif form.lists_tools:
             cause = "lists tools, but does not show how to call one"
-        field = "tools" if self._call.tools else "messages"
+        field = "tools" if self._chat.tools else "messages"
         raise Refusal(400, f"This model's chat template {cause}.", field)
 
     def _schemas(self) -> dict[str, Schema]:
@@ -109,7 +109,8 @@ class ChatTurn:
         return end.endswith(frame.open), end.endswith(frame.close)
 
     def _for_template(self, message: Message, names: dict[str, str]) -> Message:
-        """`names` collects the function of each call's id, for the results that follow."""
+        """The message as this template takes it. `names` maps the ids of earlier tool calls to
+        their functions, and gains this message's."""
         form, message = self._format, dict(message)
         if (answered := message.get("tool_call_id")) is not None:
             if answered not in names:
@@ -154,12 +155,11 @@ class ChatTurn:
 
 
 def new_call_id() -> str:
-    return secrets.token_hex(_ID_LENGTH)[:_ID_LENGTH]
+    return secrets.token_hex(ID_LENGTH)[:ID_LENGTH]
 
 
 def _short_id(given: str) -> str:
-    fits = re.fullmatch(f"[a-zA-Z0-9]{{{_ID_LENGTH}}}", given)
-    return given if fits else files.digest(given)[:_ID_LENGTH]
+    return given if re.fullmatch(ID_PATTERN, given) else files.digest(given)[:ID_LENGTH]
 
 
 def _lines(*texts: str) -> str:

@@ -1,4 +1,4 @@
-"""What a request must pass before anything is done for it: who sends it, and its size."""
+"""The checks that come before any work on a request: its sender, its size and its nesting."""
 
 import asyncio
 import ipaddress
@@ -11,8 +11,8 @@ from starlette.requests import Request
 
 from .protocol import Refusal
 
-MOST_BODY_BYTES = 2**22
-MOST_NESTING = 64
+MAX_BODY_BYTES = 2**22
+MAX_NESTING = 64
 _SECONDS_FOR_A_BODY = 60
 
 
@@ -29,7 +29,7 @@ def check_sender(request: Request, api_key: str | None) -> None:
         if not secrets.compare_digest(given, f"Bearer {api_key}".encode()):
             raise Refusal(401, "The API key is missing or wrong.", code="invalid_api_key")
         return
-    # A page in the user's browser can reach loopback too, but it gives itself away here.
+    # A page in the user's browser can reach loopback too, but its Host or Origin differs.
     names = (
         f"//{request.headers.get('host', 'localhost')}",
         request.headers.get("origin", "//localhost"),
@@ -43,15 +43,15 @@ def check_sender(request: Request, api_key: str | None) -> None:
 
 
 async def read_body(request: Request) -> bytes:
-    too_large = Refusal(413, f"The body exceeds {MOST_BODY_BYTES:,} bytes.")
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+    too_large = Refusal(413, f"The body exceeds {MAX_BODY_BYTES:,} bytes.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
     try:
         async with asyncio.timeout(_SECONDS_FOR_A_BODY):
             async for part in request.stream():
                 body += part
-                if len(body) > MOST_BODY_BYTES:
+                if len(body) > MAX_BODY_BYTES:
                     raise too_large
     except TimeoutError:
         raise Refusal(408, f"The body took over {_SECONDS_FOR_A_BODY} s to arrive.") from None
@@ -59,7 +59,7 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse(body: bytes) -> Any:
-    too_deep = Refusal(400, f"The body is nested more than {MOST_NESTING} deep.")
+    too_deep = Refusal(400, f"The body is nested more than {MAX_NESTING} deep.")
     try:
         content = json.loads(body)
     except RecursionError:
@@ -67,7 +67,7 @@ def parse(body: bytes) -> Any:
     except ValueError as error:
         raise Refusal(400, f"The body is not JSON: {error}") from None
     level = [content]
-    for _ in range(MOST_NESTING):
+    for _ in range(MAX_NESTING):
         inside = (x.values() if type(x) is dict else x for x in level if type(x) in (dict, list))
         level = [item for items in inside for item in items if type(item) in (dict, list)]
     if level:

@@ -30,18 +30,24 @@ class ServerMetrics:
         prometheus.ProcessCollector(registry=self.registry)
         own: dict = {"namespace": "meshloop", "registry": self.registry}
         self.requests = prometheus.Counter(
-            "requests", "By status; 499 left early.", ["status"], **own
+            "requests",
+            "Requests by HTTP status; 499 means that the client left.",
+            ["status"],
+            **own,
         )
         self.tokens = prometheus.Counter(
-            "tokens", "Of prompts and of completions.", ["kind"], **own
+            "tokens", "Tokens of prompts and of completions.", ["kind"], **own
         )
         self.first_reply = prometheus.Histogram(
-            "time_to_first_token_seconds", "Of streamed calls.", buckets=_SECONDS, **own
+            "time_to_first_token_seconds",
+            "Time to a stream's first event.",
+            buckets=_SECONDS,
+            **own,
         )
         self.duration = prometheus.Histogram(
-            "request_seconds", "Of answered calls.", buckets=_SECONDS, **own
+            "request_seconds", "Duration of answered requests.", buckets=_SECONDS, **own
         )
-        prometheus.Gauge("checkpoint_step", "Of the weights.", **own).set_function(
+        prometheus.Gauge("checkpoint_step", "The step being served.", **own).set_function(
             lambda: worker.step
         )
         for name, (text, read) in _OF_SCHEDULERS.items():

@@ -1,4 +1,4 @@
-"""What a call may say, and the rows for the generator that it means.
+"""The fields of OpenAI's requests, and their translation into the generator's rows.
 
 A field that is not listed is refused, and so is a value that would need what the engine lacks.
 """
@@ -12,13 +12,13 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from ..core.protocols import Record
 from ..data.text.call_syntax import FUNCTION_NAME
 
-MOST_CHOICES = 256
+MAX_CHOICES = 256
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 _Top = Annotated[int, Field(ge=0, le=20)]
 _Length = Annotated[int, Field(ge=0, le=2**30)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Name = Annotated[str, Field(pattern=f"^{FUNCTION_NAME}$")]
-_MOST_TOOLS = 512
+_MAX_TOOLS = 512
 _SAME_NAMES = {"temperature", "top_p", "top_k", "min_p", "stop", "ignore_eos"} | {
     f"{kind}_penalty" for kind in ("frequency", "presence", "repetition")
 }
@@ -72,7 +72,7 @@ class _Format(_Strict):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class Call(_Strict):
+class ApiRequest(_Strict):
     """The fields that completions and chat requests share."""
 
     is_chat: ClassVar[bool]
@@ -90,7 +90,7 @@ class Call(_Strict):
     response_format: _Format | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    # These say who asks, or how OpenAI bills and routes a call. None can change the answer.
+    # These say who asks, or how OpenAI bills and routes a request. None can change the answer.
     user: str = ""
     safety_identifier: str = ""
     prompt_cache_key: str = ""
@@ -121,7 +121,7 @@ class Call(_Strict):
         raise NotImplementedError
 
     def settings(self) -> Record:
-        """As sampling knobs. None leaves a knob at the server's default."""
+        """The request's sampling knobs. None leaves a knob at the server's default."""
         if not all(
             key.isdecimal() and len(key) < 10 and bias in (0, -100)
             for key, bias in self.logit_bias.items()
@@ -142,7 +142,7 @@ class Call(_Strict):
         return secrets.randbits(64) if self.seed is None else self.seed % 2**64
 
 
-class Completion(Call):
+class Completion(ApiRequest):
     """A request to /v1/completions."""
 
     is_chat = False
@@ -156,9 +156,9 @@ class Completion(Call):
     def prompts(self) -> list[Record]:
         is_one = not self.prompt or isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
         prompts: Any = [self.prompt] if is_one else self.prompt
-        if len(prompts) * self.n > MOST_CHOICES:
+        if len(prompts) * self.n > MAX_CHOICES:
             raise Refusal(
-                400, f"A call may have {MOST_CHOICES} choices: its prompts times n.", "prompt"
+                400, f"A request may have {MAX_CHOICES} choices: its prompts times n.", "prompt"
             )
         return [{"prompt": prompt} for prompt in prompts]
 
@@ -225,7 +225,7 @@ class _Message(_Strict):
     name: str | None = None
     reasoning_content: str | None = None
     annotations: Annotated[list[Any], Field(max_length=0)] = []
-    tool_calls: Annotated[list[_ToolCall], Field(max_length=_MOST_TOOLS)] = []
+    tool_calls: Annotated[list[_ToolCall], Field(max_length=_MAX_TOOLS)] = []
     tool_call_id: str | None = None
     parsed: Any = None
     """What the client's `parse` made of `content`."""
@@ -245,7 +245,7 @@ class _Message(_Strict):
         return {"role": "system" if self.role == "developer" else self.role, **message}
 
 
-class Chat(Call):
+class Chat(ApiRequest):
     """A request to /v1/chat/completions."""
 
     is_chat = True
@@ -255,7 +255,7 @@ class Chat(Call):
     logprobs: bool = False
     top_logprobs: _Top = 0
     tools: Annotated[
-        list[Annotated[dict[str, Any], AfterValidator(_as_given)]], Field(max_length=_MOST_TOOLS)
+        list[Annotated[dict[str, Any], AfterValidator(_as_given)]], Field(max_length=_MAX_TOOLS)
     ] = []
     tool_choice: Literal["none", "auto", "required"] | _NamedChoice = "auto"
     parallel_tool_calls: bool = True
@@ -269,7 +269,7 @@ class Chat(Call):
         return [{"messages": messages, "chat_template_kwargs": self.chat_template_kwargs}]
 
     def functions(self) -> list[Record]:
-        """Those that the model may call."""
+        """The functions that the model may call."""
         offered = {tool["function"]["name"]: tool["function"] for tool in self.tools}
         if len(offered) < len(self.tools):
             raise Refusal(400, "Two tools have the same name.", "tools")

@@ -12,38 +12,42 @@ from ..inference.grammar import vocabulary
 from ..inference.reply_parser import Parts, ReplyParser
 from ..inference.requests import Request
 from .chat import ChatTurn, new_call_id
-from .protocol import Call, Completion
+from .protocol import ApiRequest, Completion
 
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+_MIN_LOGPROB = -9999.0  # JSON has no infinity.
 
 
 class Reply:
-    """Makes a choice of a whole record, or one of each of its pieces in turn."""
+    """Builds one request's response: a single body, or a chunk for each piece of a stream."""
 
     def __init__(
         self,
-        call: Call,
+        api_request: ApiRequest,
         requests: Sequence[Request],
         turn: ChatTurn | None,
         model: str,
         tokenizer: Tokenizer,
     ) -> None:
-        self._call, self._requests, self._tokenizer = call, requests, tokenizer
+        self._api_request, self._requests, self._tokenizer = api_request, requests, tokenizer
         self._turn, self._messages = turn, dict[int, _Message]()
-        self._echoes = call.prompts() if isinstance(call, Completion) and call.echo else None
+        self._echoes = (
+            api_request.prompts()
+            if isinstance(api_request, Completion) and api_request.echo
+            else None
+        )
         self._offsets: dict[int, int] = {}
         self.prompt_tokens = sum(len(request.prompt) for request in requests)
         self.completion_tokens = 0
-        chat = "chat.completion.chunk" if call.stream else "chat.completion"
+        chat = "chat.completion.chunk" if api_request.stream else "chat.completion"
         self._head = {
-            "id": f"{'chatcmpl' if call.is_chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "object": chat if call.is_chat else "text_completion",
+            "id": f"{'chatcmpl' if api_request.is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": chat if api_request.is_chat else "text_completion",
             "created": int(time.time()),
             "model": model,
         }
 
     def body(self, records: Sequence[tuple[int, Record]], step: int, with_usage: bool) -> Record:
-        make = self._message if self._call.is_chat else self._completion
+        make = self._message if self._api_request.is_chat else self._completion
         choices = [
             {"index": index, "finish_reason": record["finish_reason"], **make(index, record)}
             for index, record in records
@@ -60,20 +64,17 @@ class Reply:
         assert self._turn
         if index not in self._messages:
             parser = self._turn.parser(self._requests[0])
-            self._messages[index] = _Message(parser, self._turn.may_call, self._call.stream)
+            self._messages[index] = _Message(parser, self._turn.may_call, self._api_request.stream)
         logprobs = None
 
         def entry(token: int, logprob: float) -> Record:
             described = {"token": self._name(token), "bytes": list(self._bytes(token))}
-            return described | {"logprob": max(logprob, _LEAST_LOGPROB)}
+            return described | {"logprob": max(logprob, _MIN_LOGPROB)}
 
         if "logprobs" in record:
-            rows = zip(
-                record["tokens"], record["logprobs"], _tops(record, "top_logprobs"), strict=False
-            )
             content = [
                 entry(token, logprob) | {"top_logprobs": list(itertools.starmap(entry, top))}
-                for token, logprob, top in rows
+                for token, logprob, top in _scored(record["tokens"], record)
             ]
             logprobs = {"content": content, "refusal": None}
         return self._messages[index].advance(record) | {"logprobs": logprobs}
@@ -81,30 +82,23 @@ class Reply:
     def _completion(self, index: int, record: Record) -> Record:
         text, offset = record["text"], self._offsets.get(index, 0)
         logprobs: dict[str, list[Any]] | None = None
-        rows = list(
-            zip(
-                record["tokens"],
-                record.get("logprobs", ()),
-                _tops(record, "top_logprobs"),
-                strict=False,
-            )
-        )
+        rows = _scored(record["tokens"], record)
         if self._echoes and index not in self._offsets:
-            given = self._echoes[index // self._call.n]["prompt"]
+            given = self._echoes[index // self._api_request.n]["prompt"]
             text = (given if isinstance(given, str) else self._tokenizer.decode(given)) + text
-            prompt = self._requests[index // self._call.n].prompt
-            tops = _tops(record, "prompt_top_logprobs")
-            rows[:0] = zip(prompt, record.get("prompt_logprobs", ()), tops, strict=False)
+            prompt = self._requests[index // self._api_request.n].prompt
+            rows = _scored(prompt, record, "prompt_") + rows
         if "logprobs" in record:
             logprobs = {
                 name: [] for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")
             }
             for token, logprob, top in rows:
                 scored = None if logprob is None else self._by_name([*top, (token, logprob)])
-                cells = self._name(token), logprob and max(logprob, _LEAST_LOGPROB), scored, offset
+                cells = self._name(token), logprob and max(logprob, _MIN_LOGPROB), scored, offset
                 for column, cell in zip(logprobs.values(), cells, strict=True):
                     column.append(cell)
                 if not vocabulary(self._tokenizer).is_special_token(token):
+                    # Offsets count characters, so UTF-8's continuation bytes add nothing.
                     offset += sum(byte & 0xC0 != 0x80 for byte in self._bytes(token))
         self._offsets[index] = offset
         return {"text": text, "logprobs": logprobs}
@@ -112,7 +106,7 @@ class Reply:
     def _by_name(self, pairs: Sequence[tuple[int, float]]) -> dict[str, float]:
         named: dict[str, float] = {}
         for token, logprob in pairs:
-            named.setdefault(self._name(token), max(logprob, _LEAST_LOGPROB))
+            named.setdefault(self._name(token), max(logprob, _MIN_LOGPROB))
         return named
 
     def _bytes(self, token: int) -> bytes:
@@ -128,7 +122,7 @@ class Reply:
 
 
 class _Message:
-    """One choice of a chat. Its deltas add up to the message that it has when whole."""
+    """One choice of a chat. Its streamed deltas add up to the unstreamed message."""
 
     def __init__(self, parser: ReplyParser | None, may_call: bool, streams: bool) -> None:
         self._parser, self._may_call, self._streams = parser, may_call, streams
@@ -155,5 +149,7 @@ class _Message:
         return {"delta" if self._streams else "message": message, "finish_reason": reason}
 
 
-def _tops(record: Record, name: str) -> Any:
-    return record.get(name) or itertools.repeat(())
+def _scored(tokens: Sequence[int], record: Record, prefix: str = "") -> list[tuple[int, Any, Any]]:
+    """Each token with its log-probability and its likeliest alternatives, if the record has any."""
+    tops = record.get(f"{prefix}top_logprobs") or itertools.repeat(())
+    return list(zip(tokens, record.get(f"{prefix}logprobs", ()), tops, strict=False))

@@ -1,4 +1,4 @@
-"""The one thread that drives the engines. Other threads hand it orders, and take them back."""
+"""The one thread that drives the engines. Other threads submit work to it, and cancel that."""
 
 import collections
 import dataclasses
@@ -13,27 +13,27 @@ from ..inference.generator import TextGenerator
 from ..inference.requests import Answer, Request
 
 Source = Callable[[], tuple[int, TextGenerator]]
-"""Makes a generator, and tells the step of its weights. It is then dropped, and with it the
-weights of which the engines have made a narrower copy."""
+"""Returns a checkpoint's step and a generator for it. The worker then drops this function, which
+frees any weights that the engines have converted to a narrower dtype."""
 
 
 @dataclasses.dataclass(eq=False)
 class Order:
-    """The requests of one call. Choices are numbered through all their samples."""
+    """The prompts of one HTTP request. Choices are numbered across all of their samples."""
 
     requests: list[Request]
     tokenizer: Tokenizer
-    """The one that its requests were made with."""
+    """The tokenizer that encoded the prompts."""
     streams: bool
     deliver: Callable[[list[tuple[int, Record]]], None]
     """Gets choices or, in a stream, pieces of them. It is called in the worker's thread."""
     step: int = 0
-    """Of the weights that answer it."""
+    """The step of the checkpoint that answers it."""
     is_cancelled: bool = False
     is_outdated: bool = False
     """Another model was swapped in while it waited, so it has to be prepared again."""
     answers: dict[int, Answer] = dataclasses.field(default_factory=dict)
-    news: list[tuple[int, Record]] = dataclasses.field(default_factory=list)
+    updates: list[tuple[int, Record]] = dataclasses.field(default_factory=list)
 
 
 class Worker:
@@ -81,7 +81,7 @@ class Worker:
                 self._on_failure()
 
     def _renew(self) -> None:
-        """A new generator has new pages, so it remembers no prefix."""
+        """Swaps in the next generator. It has new pages, so no cached prefix survives."""
         for scheduler in self.generator.schedulers:
             scheduler.free()
         before = self.generator.tokenizer
@@ -117,17 +117,17 @@ class Worker:
                 if answer.result:
                     del order.answers[first]
                     if not order.streams:
-                        order.news += enumerate(
+                        order.updates += enumerate(
                             answer.result.get("samples", [answer.result]), first
                         )
-            if order.news:
-                news, order.news = order.news, []
-                order.deliver(news)
+            if order.updates:
+                updates, order.updates = order.updates, []
+                order.deliver(updates)
         self._active = [order for order in self._active if order.answers]
 
     def _start(self, order: Order) -> None:
         def on_piece(first: int, sample: int, piece: Record) -> None:
-            order.news.append((first + sample, piece))
+            order.updates.append((first + sample, piece))
 
         if order.tokenizer is not self.generator.tokenizer:
             order.is_outdated = True

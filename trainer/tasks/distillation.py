@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core.protocols import Batch, Metrics
 from ..kernels.token_logprobs import for_scored_tokens, target_scores
-from .objective import Objective
+from .objective import Objective, token_means, without_dropout
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,7 +18,7 @@ class Distillation(Objective):
     one chunk of tokens at a time."""
 
     vocab_size: int
-    """Of the tokenizer. Either head may be padded beyond it."""
+    """The tokenizer's. Either head may be padded beyond it."""
     temperature: float = 1.0
     reverse_share: float = 0.0
     """0 is KL(teacher, student), 1 the reverse; between lies the generalized Jensen-Shannon
@@ -27,9 +27,8 @@ class Distillation(Objective):
 
     def compute_loss(self, model: Any, batch: Batch, **companions: Any) -> tuple[Metrics, Batch]:
         teacher, weights = companions["teacher"], batch["weights"]
-        undropped = {name: x for name, x in batch.items() if name != "row_keys"}
         ours = model.compute_predictions(batch)["hidden"]
-        theirs = teacher.compute_predictions(undropped)["hidden"]
+        theirs = teacher.compute_predictions(without_dropout(batch))["hidden"]
         our_logits, their_logits = model.logits_function(), teacher.logits_function()
 
         def score(targets: jax.Array, ours: jax.Array, theirs: jax.Array) -> tuple[jax.Array, ...]:
@@ -46,8 +45,7 @@ class Distillation(Objective):
         values = {"divergence": divergences, "text_loss": losses, "token_accuracy": correct}
         share = self.text_loss_weight
         values["loss"] = (1 - share) * divergences + share * losses if share else divergences
-        metrics = {name: ((x * weights).sum(), weights.sum()) for name, x in values.items()}
-        return metrics, {"losses": losses, "correct": correct}
+        return token_means(batch, **values), {"losses": losses, "correct": correct}
 
     def _divergence(self, student: jax.Array, teacher: jax.Array) -> jax.Array:
         share = self.reverse_share

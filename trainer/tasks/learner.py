@@ -12,8 +12,7 @@ import optax
 from ..core import trees
 from ..core.errors import UserError, unknown
 from . import muon
-
-Named = dict[str, Any]
+from .muon import Named
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -108,7 +107,8 @@ class Learner:
         return optax.chain(self.direction(), optax.scale_by_schedule(schedule))
 
     def check(self, params: Named) -> None:
-        """Refuses an author's optimizer that would raise the loss. `params` may be abstract."""
+        """Refuses a decay that does not fit in the run, and a user's optimizer that would raise
+        the loss. `params` may be abstract."""
         if self.decay_steps and self.decay_steps + self.warmup_steps > self.num_steps:
             raise UserError(
                 f"decay_steps ({self.decay_steps}) and warmup_steps ({self.warmup_steps}) do not "
@@ -129,7 +129,7 @@ class Learner:
             gradients = optax.tree.scale(jnp.minimum(1, self.clip_norm / norm), gradients)
         updates, state = self._optimizer().update(gradients, state, params, value=loss)
         if isinstance(self.optimizer, str):
-            # By the run's own count, the rate stays right when the optimizer is replaced.
+            # The run's step, unlike the optimizer's own count, survives a change of optimizer.
             updates = optax.tree.scale(self.rate_at(step), updates)
         return optax.apply_updates(params, updates), state, norm
 
@@ -164,6 +164,6 @@ def _require_descent(optimizer: optax.GradientTransformationExtraArgs, params: N
 
 
 def _matrices(params: Named) -> dict[str, bool]:
-    """Experts' biases have two axes too."""
+    """Which weights decay. Experts' biases have two axes too, so they are told by name."""
     biases = (".gate_bias", ".up_bias", ".down_bias")
     return {name: array.ndim >= 2 and not name.endswith(biases) for name, array in params.items()}

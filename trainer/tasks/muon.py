@@ -49,7 +49,7 @@ def _orthogonalize(updates: Named, dtype: str) -> Named:
             groups[wide.shape][name] = wide
     for shape, group in groups.items():
         stack = jnp.stack([x.astype(dtype) for x in group.values()]).reshape(-1, *shape[-2:])
-        stack = _shared_out(functools.partial(newton_schulz, dtype=dtype), stack)
+        stack = _split_among_devices(functools.partial(newton_schulz, dtype=dtype), stack)
         # An orthogonal update has entries of about 1/sqrt(longer side); Adam's, about 0.2.
         # Matching them lets one learning rate serve both.
         stack = stack.reshape(-1, *shape)
@@ -59,9 +59,9 @@ def _orthogonalize(updates: Named, dtype: str) -> Named:
     return result
 
 
-def _shared_out(change: Callable[[jax.Array], jax.Array], stack: jax.Array) -> jax.Array:
-    """Each device trades its columns of all the matrices for a few whole ones, changes those, and
-    trades them back. No device ever holds the whole stack."""
+def _split_among_devices(change: Callable[[jax.Array], jax.Array], stack: jax.Array) -> jax.Array:
+    """An all-to-all gives each device a few whole matrices to change, in place of its columns of
+    all of them, and another undoes that. No device ever holds the whole stack."""
     names, count = tuple(axes.open_axes()), math.prod(axes.open_axes().values())
     if count == 1:
         return change(stack)

@@ -1,4 +1,4 @@
-"""A loss apart from its model. It runs on the one training loop, whatever the backend."""
+"""The base class of losses that are defined outside the model, and helpers for writing one."""
 
 import abc
 import dataclasses
@@ -16,18 +16,18 @@ class Objective(abc.ABC):
 
     @property
     def uses_reference(self) -> bool:
-        """Whether batches get `reference`: what `reference_values` gives with the weights that
-        the job began from."""
+        """Whether batches get `reference`: the result of `reference_values` under the job's
+        initial weights."""
         return type(self).reference_values is not Objective.reference_values
 
     @property
     def updates_per_batch(self) -> int:
-        """With more than 1, the batch's `update` counts them from 0."""
+        """If it is above 1, `batch["update"]` numbers the updates from 0."""
         return 1
 
     @abc.abstractmethod
     def compute_loss(self, model: Any, batch: Batch, **companions: Any) -> tuple[Metrics, Batch]:
-        """As a model's: (sum, weight) pairs with `loss` among them, and outputs for each row.
+        """Returns (sum, weight) metrics, with `loss` among them, and outputs for each row.
         `model` and the experiment's `companions` come with their weights bound."""
 
     def reference_values(self, model: Any, batch: Batch) -> jax.Array:
@@ -35,12 +35,23 @@ class Objective(abc.ABC):
 
 
 def token_logprobs(model: Any, batch: Batch) -> jax.Array:
-    """[batch, time]: of each scored target, and zero elsewhere."""
+    """[batch, time]: the log-probability of each scored target, and zero elsewhere."""
     hidden = model.compute_predictions(batch)["hidden"]
     return model.token_logprobs(hidden, batch["targets"], batch["weights"])
 
 
+def without_dropout(batch: Batch) -> Batch:
+    """For a frozen model: layers apply dropout only to a batch that has `row_keys`."""
+    return {name: x for name, x in batch.items() if name != "row_keys"}
+
+
+def token_means(batch: Batch, **values: jax.Array) -> Metrics:
+    """Metrics from values for each token, [batch, time]. Only scored tokens count."""
+    weights = batch["weights"]
+    return {name: ((x * weights).sum(), weights.sum()) for name, x in values.items()}
+
+
 def example_means(batch: Batch, **values: jax.Array) -> Metrics:
-    """Metrics from values for each example, [batch, examples]. Empty places do not count."""
+    """Metrics from values for each example, [batch, examples]. Padding does not count."""
     is_real = batch["examples"] > 0
     return {name: (x.sum(where=is_real), is_real.sum()) for name, x in values.items()}

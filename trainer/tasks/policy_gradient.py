@@ -11,17 +11,17 @@ import numpy as np
 from ..core.protocols import Batch, Metrics
 from ..kernels.token_logprobs import for_scored_tokens
 from ..kernels.truncation import keep_top_k, keep_top_p
-from .objective import Objective
+from .objective import Objective, token_means
 
-_LEAST_DEVIATION = 1e-4
+_MIN_DEVIATION = 1e-4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SampledDistribution:
-    """What the engine draws from. The update has to score tokens under the same."""
+    """The distribution that the engine samples from, under which the update must score tokens."""
 
     vocab_size: int
-    """Of the tokenizer. A head's padding beyond it is never sampled."""
+    """The tokenizer's. A head's padding beyond it is never sampled."""
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float | None = None
@@ -29,18 +29,14 @@ class SampledDistribution:
     banned_tokens: Sequence[int] = ()
 
     def logprobs(self, model: Any, batch: Batch) -> jax.Array:
-        hidden, size = (
-            model.compute_predictions(batch)["hidden"],
-            model.config.architecture.vocab_size,
-        )
+        hidden = model.compute_predictions(batch)["hidden"]
+        size = model.config.architecture.vocab_size
         targets, weights = batch["targets"], batch["weights"]
         cuts = self.top_k or (self.top_p or 1) < 1 or self.min_p
         if not (cuts or self.banned_tokens or size > self.vocab_size):
             return model.token_logprobs(hidden, targets, weights, self.temperature)
-        logits_of, allowed = (
-            model.logits_function(self.temperature),
-            np.arange(size) < self.vocab_size,
-        )
+        logits_of = model.logits_function(self.temperature)
+        allowed = np.arange(size) < self.vocab_size
         allowed[list(self.banned_tokens)] = False
 
         def score(targets: jax.Array, hidden: jax.Array) -> tuple[jax.Array]:
@@ -91,8 +87,8 @@ class GroupPolicyGradient(Objective):
 
     def compute_loss(self, model: Any, batch: Batch, **companions: Any) -> tuple[Metrics, Batch]:
         logprobs, weights = self.distribution.logprobs(model, batch), batch["weights"]
-        moved, advantages = logprobs - batch["sampled_logprobs"], batch["advantages"]
-        ratios = jnp.exp(moved)
+        log_ratios, advantages = logprobs - batch["sampled_logprobs"], batch["advantages"]
+        ratios = jnp.exp(log_ratios)
         is_clipped = jnp.where(
             advantages > 0, ratios > 1 + self.clip_high, ratios < 1 - self.clip_low
         )
@@ -101,27 +97,28 @@ class GroupPolicyGradient(Objective):
         values = {"clipped": is_clipped & (advantages != 0)}
         if self.kl_weight:
             # The ratio makes this estimate's gradient that of the divergence itself.
-            lead = batch["reference"] - logprobs
-            values["kl"] = ratios * (jnp.expm1(lead) - lead)
+            to_reference = batch["reference"] - logprobs
+            values["kl"] = ratios * (jnp.expm1(to_reference) - to_reference)
             losses += self.kl_weight * values["kl"]
         values["loss"] = losses * batch["loss_weights"]
-        metrics = {name: ((x * weights).sum(), weights.sum()) for name, x in values.items()}
-        fresh = weights * (batch["update"][:, None] == 0) if "update" in batch else weights
-        return metrics | {"logprob_gap": ((abs(moved) * fresh).sum(), fresh.sum())}, {}
+        # Only the first update has the weights that the engine sampled with.
+        first = weights * (batch["update"][:, None] == 0) if "update" in batch else weights
+        gap = token_means({"weights": first}, logprob_gap=abs(log_ratios))
+        return token_means(batch, **values) | gap, {}
 
     def advantages(self, rewards: np.ndarray) -> np.ndarray:
-        """Both are [prompts, answers], on the host. An answer with no reward, NaN, gets 0."""
+        """From rewards to advantages, both [prompts, answers]. A missing reward, NaN, gives 0."""
         known = np.ma.masked_invalid(rewards)
         # The mean of equal numbers may round to another, which scaling would then magnify.
         varies = known.max(1, keepdims=True) > known.min(1, keepdims=True)
         centered = (known - known.mean(1, keepdims=True)) * varies
         if self.advantage_scale != "none" and known.count() > 1:
             axis = 1 if self.advantage_scale == "group" else None
-            centered /= known.std(axis, ddof=1, keepdims=True) + _LEAST_DEVIATION
+            centered /= known.std(axis, ddof=1, keepdims=True) + _MIN_DEVIATION
         return centered.filled(0)
 
     def token_weights(self, lengths: np.ndarray, max_new_tokens: int) -> np.ndarray:
-        """For answers with so many tokens, the share in the loss of one token of each."""
+        """For each answer, given its length, the weight in the loss of one of its tokens."""
         if self.loss_normalization == "sequence":
             return 1 / (np.maximum(lengths, 1) * max(np.count_nonzero(lengths), 1))
         total = (

@@ -25,15 +25,15 @@ class DirectPreference(Objective):
 
     def compute_loss(self, model: Any, batch: Batch, **companions: Any) -> tuple[Metrics, Batch]:
         logprobs = self.reference_values(model, batch)
-        gains = logprobs - batch["reference"]
+        log_ratios = logprobs - batch["reference"]
         if self.loss != "sigmoid":
-            gains /= jnp.maximum(batch["lengths"], 1)
-        margins = gains[..., 0] - gains[..., 1]
+            log_ratios /= jnp.maximum(batch["lengths"], 1)
+        margins = log_ratios[..., 0] - log_ratios[..., 1]
         if self.loss == "ipo":
             losses = jnp.square(margins - 0.5 / self.beta)
         else:
             losses = -jax.nn.log_sigmoid(self.beta * margins)
-        metrics, outputs = _compared(batch, losses, self.beta * gains)
+        metrics, outputs = _compared(batch, losses, self.beta * log_ratios)
         sides = {"chosen_logprob": logprobs[..., 0], "rejected_logprob": logprobs[..., 1]}
         return metrics | example_means(batch, **sides), outputs | sides
 

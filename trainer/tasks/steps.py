@@ -12,6 +12,7 @@ from ..backends.base import Backend
 from ..core import trees
 from ..core.protocols import Batch, Metrics, Tree
 from ..kernels import tuning
+from .microbatches import accumulate, zeros_for
 from .task import Task, TrainState
 
 Forward = Callable[[Tree, Batch], tuple[Metrics, Batch]]
@@ -45,7 +46,7 @@ def _update(
     named, (total, weight) = trees.flatten(state.params), metrics["loss"]
     trainable = {name: named[name] for name in gradients}
     params, opt_state, norm = learner.update(
-        state.step, trainable, gradients, state.opt_state, total / _size(weight)
+        state.step, trainable, gradients, state.opt_state, total / _divisor(weight)
     )
     # Early on the average follows closely, so that it forgets the initial weights.
     decay = jnp.minimum(learner.ema_decay, (1 + state.step) / (10 + state.step))
@@ -75,7 +76,7 @@ def _update(
 
 
 def _layer_stats(before: Tree, gradients: Tree, after: Tree) -> dict[str, jax.Array]:
-    """Of the trained weights, by the first part of their names."""
+    """Norms of the trained weights, grouped by the first part of their names."""
     stats = {}
     for layer in dict.fromkeys(name.partition(".")[0] for name in before):
         old, gradient, new = (
@@ -107,10 +108,8 @@ def gradient_step(
 
     def loss_sum(trainable: dict[str, Any], part: Batch, model_state: Tree) -> tuple[Any, Any]:
         row_keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, part["row_ids"])
-        params, bound = (
-            trees.fill(state.params, trainable),
-            task.with_model_state(model_state, True, (state.reference, state.companions)),
-        )
+        params = trees.fill(state.params, trainable)
+        bound = task.with_model_state(model_state, True, (state.reference, state.companions))
         part = {**part, "row_keys": row_keys}
         metrics, _ = bound.forward(params, part, row_keys[0] if dropout else None)
         total = metrics["loss"][0] + metrics.get("auxiliary_loss", (0, 0))[0]
@@ -122,19 +121,19 @@ def gradient_step(
         )
         return (gradients, metrics), None, updated
 
-    # Examples that are packed as they come leave a varying number of microbatches empty.
+    # Packing a batch of examples leaves a varying number of microbatches empty.
     stops_early = bool(task.objective) and "examples" in batch
-    sums, _, model_state = _accumulate(
+    sums, _, model_state = accumulate(
         run, batch, state.model_state, backend, microbatches, stops_early
     )
     assert task.learner
     gradients = backend.sum(sums[0], tuning.transfer_dtype(task.learner.dtype))
     metrics = backend.sum(sums[1])
-    size = _size(metrics["loss"][1])
-    return jax.tree.map(lambda x: x / size, gradients), metrics, backend.average(model_state)
+    divisor = _divisor(metrics["loss"][1])
+    return jax.tree.map(lambda x: x / divisor, gradients), metrics, backend.average(model_state)
 
 
-def _size(weight: jax.Array) -> jax.Array:
+def _divisor(weight: jax.Array) -> jax.Array:
     return jnp.where(weight, jnp.abs(weight), 1)
 
 
@@ -150,58 +149,8 @@ def forward_step(
             results = forward(part)
         else:
             is_needed = (part["row_ids"] >= 0).any()
-            results = tuning.skipping(is_needed, forward, _zeros_for(forward), part)
+            results = tuning.skipping(is_needed, forward, zeros_for(forward), part)
         return results[0], results[1], None
 
-    metrics, outputs, _ = _accumulate(run, batch, None, backend, microbatches)
+    metrics, outputs, _ = accumulate(run, batch, None, backend, microbatches)
     return backend.sum(metrics), backend.gather(outputs)
-
-
-def _accumulate(
-    run: Callable[[Batch, Tree], tuple[Tree, Tree, Tree]],
-    batch: Batch,
-    state: Tree,
-    backend: Backend,
-    count: int,
-    stops_early: bool = False,
-) -> tuple[Tree, Tree, Tree]:
-    """Over `count` microbatches, sums the first result of `run`, joins the second by row, and
-    passes the third on as the next one's `state`. If it `stops_early`, before the microbatches at
-    the end that are all padding, there is no second result."""
-    if count == 1:
-        return run(batch, state)
-    shards, run = backend.shards_in_step, jax.jit(run)
-
-    # Each microbatch takes some of every shard's rows, so no row moves between devices.
-    def split(x: jax.Array) -> jax.Array:
-        rest = x.shape[1:]
-        return x.reshape(shards, count, -1, *rest).swapaxes(0, 1).reshape(count, -1, *rest)
-
-    def join(x: jax.Array) -> jax.Array:
-        rest = x.shape[2:]
-        return x.reshape(count, shards, -1, *rest).swapaxes(0, 1).reshape(-1, *rest)
-
-    def add(carry: Tree, part: Batch) -> tuple[Tree, Tree]:
-        summed, per_row, state = run(part, carry[1])
-        return (jax.tree.map(jnp.add, carry[0], summed), state), per_row
-
-    parts = jax.tree.map(split, batch)
-    zeros = _zeros_for(run)(jax.tree.map(lambda x: x[0], parts), state)[0]
-    if stops_early:
-        needed = jnp.where((parts["row_ids"] >= 0).any(1), jnp.arange(count) + 1, 0).max()
-
-        def add_next(index: jax.Array, carry: Tree) -> Tree:
-            return add(carry, jax.tree.map(lambda x: x[index], parts))[0]
-
-        sums, state = jax.lax.fori_loop(0, needed, add_next, (zeros, state))
-        return sums, None, state
-    (sums, state), per_row = jax.lax.scan(add, (zeros, state), parts)
-    return sums, jax.tree.map(join, per_row), state
-
-
-def _zeros_for(function: Callable[..., Tree]) -> Callable[..., Tree]:
-    def zeros(*inputs: Tree) -> Tree:
-        shapes = jax.eval_shape(function, *inputs)
-        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-
-    return zeros

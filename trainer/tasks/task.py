@@ -17,7 +17,7 @@ from ..core.protocols import Batch, Metrics, Model, QuantizesFrozenWeights, Tree
 from ..data.text.tokenizers import Tokenizer
 from ..kernels import tuning
 from .learner import Learner
-from .objective import Objective
+from .objective import Objective, without_dropout
 
 
 class TrainState(struct.PyTreeNode):
@@ -63,13 +63,19 @@ class Task:
     frozen: tuple[dict[str, Any], dict[str, Tree]] = dataclasses.field(
         default=({}, {}), init=False, repr=False
     )
-    """The state's `reference` and `companions`."""
+    """The training state's `reference` and `companions`, as `with_model_state` binds them."""
     has_model_state = False
     model_state: Tree = dataclasses.field(default=None, init=False, repr=False)
     _updates_state = False
 
     @property
+    def has_stored_reference(self) -> bool:
+        """Whether the objective has a reference, and the datasets hold its scores."""
+        return bool(self.objective and self.objective.uses_reference and self.stores_reference)
+
+    @property
     def keeps_reference(self) -> bool:
+        """Whether the objective has a reference, and the training state holds its weights."""
         return bool(self.objective and self.objective.uses_reference and not self.stores_reference)
 
     def init_params(self, key: jax.Array, batch: Batch) -> Tree:
@@ -129,8 +135,8 @@ class Task:
         mutable = list(state) if self._updates_state else []
         if self.objective and self.keeps_reference:
             first = jax.lax.stop_gradient({"params": trees.fill(params, self.frozen[0]), **state})
-            undropped = {name: x for name, x in batch.items() if name != "row_keys"}
-            values = self.model.apply(first, undropped, method=self.objective.reference_values)
+            score = self.objective.reference_values
+            values = self.model.apply(first, without_dropout(batch), method=score)
             batch = batch | {"reference": values}
         method = self._objective_loss if self.objective else _forward
         results, updated = self.model.apply(

@@ -49,7 +49,7 @@ class Checks:
         self._data.prepare(launch.runtime)
         reference.store_scores(session, [self._data], 0, STEPS * self._data.batch_size)
         self._model, self._spmd = session.task.model, session.backend
-        self._batches = self._read(0, range(rows_in_a_batch(self._data)), STEPS - 1)
+        self._batches = self._read(range(rows_in_a_batch(self._data)), STEPS - 1)
         # Weights that start at zero, as LoRA's do, would hide what lies behind them.
         state, noise = initial_state(session, None, None), np.random.default_rng(0)
         params = jax.tree.map(
@@ -155,7 +155,7 @@ class Checks:
         if isinstance(self._data, PackingDataset):
             raise NotApplicable("each process packs its own examples")
         size = self._data.batch_size
-        halves = [self._read(0, rows, 1)[0] for rows in (range(size // 2), range(size // 2, size))]
+        halves = [self._read(rows, 1)[0] for rows in (range(size // 2), range(size // 2, size))]
         joined = jax.tree.map(lambda *parts: np.concatenate(parts), *halves)
         if jax.tree.all(jax.tree.map(np.array_equal, joined, self._batches[0])):
             return None
@@ -194,8 +194,8 @@ class Checks:
         state = self._state.model_state
         return jax.jit(lambda params, batch: apply({"params": params, **state}, batch))
 
-    def _read(self, start: int, rows: range, count: int) -> list[Batch]:
-        batches = itertools.islice(self._data.batches(start, rows), count)
+    def _read(self, rows: range, count: int) -> list[Batch]:
+        batches = itertools.islice(self._data.batches(0, rows), count)
         return [take_apart(self._data, batch, rows_in_a_batch(self._data))[0] for batch in batches]
 
     def _gradients(
@@ -226,9 +226,7 @@ def _difference(
             return f"{name} is {ours:.6g} one way and {theirs:.6g} the other. {advice}"
     whole = np.linalg.norm([np.linalg.norm(gradient) for gradient in expected[0].values()])
     for name, gradient in expected[0].items():
-        if (
-            not np.linalg.norm(gradient - found[0][name])
-            <= 1e-3 * np.linalg.norm(gradient) + 1e-5 * whole
-        ):
+        tolerance = 1e-3 * np.linalg.norm(gradient) + 1e-5 * whole
+        if not np.linalg.norm(gradient - found[0][name]) <= tolerance:  # NaN fails too.
             return f"The gradient of {name} differs. {advice}"
     return None

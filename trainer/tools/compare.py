@@ -11,17 +11,16 @@ from ..job import history
 from . import plots
 
 Record = dict[str, Any]
-_MOST_JOBS, _MOST_POINTS = len(plots.MARKS), 2000
+_MAX_JOBS, _MAX_POINTS = len(plots.MARKS), 2000
 _PLOTTED = ("reward", "loss", "exact_match")
 """A curve shows the first of these that it has. GRPO's loss says nothing of its progress."""
 
 
 def compare(names: Sequence[str], output_dir: str | None, as_json: bool) -> Record:
     paths = list(dict.fromkeys(map(history.existing_job, names)))
-    if not 2 <= len(paths) <= _MOST_JOBS:
+    if not 2 <= len(paths) <= _MAX_JOBS:
         raise UserError(
-            f"--jobs takes from 2 to {_MOST_JOBS} different job folders, as in "
-            "--jobs=runs/a,runs/b."
+            f"--jobs takes from 2 to {_MAX_JOBS} different job folders, as in --jobs=runs/a,runs/b."
         )
     shared = (
         os.path.commonpath([str(path.parent) for path in paths])
@@ -32,10 +31,8 @@ def compare(names: Sequence[str], output_dir: str | None, as_json: bool) -> Reco
     knobs, finals, curves = dict[str, Record](), dict[str, Record](), dict[str, plots.Curves]()
     for name, path in jobs.items():
         manifest = history.newest_manifest(path)
-        knobs[name], finals[name] = (
-            {"model": manifest.experiment, **manifest.knobs} if manifest else {},
-            {},
-        )
+        knobs[name] = {"model": manifest.experiment, **manifest.knobs} if manifest else {}
+        finals[name] = {}
         for part, folder in history.summary_folders(path).items():
             rows = history.read_rows(folder)
             last = rows[-1] if rows else {}
@@ -43,7 +40,7 @@ def compare(names: Sequence[str], output_dir: str | None, as_json: bool) -> Reco
             metric = next((each for each in _PLOTTED if each in last), "loss")
             points = [(row["step"], row[metric]) for row in rows if row.get(metric) is not None]
             if points:
-                kept = points[::-1][:: 1 + len(points) // _MOST_POINTS][::-1]
+                kept = points[::-1][:: 1 + len(points) // _MAX_POINTS][::-1]
                 curves.setdefault(f"{part} {metric}", {})[name] = kept
     known = [own for own in knobs.values() if own]  # A job has none until its first checkpoint.
     differing = {

@@ -17,16 +17,16 @@ from ..core.console import format_bytes
 from ..core.errors import UserError, unknown
 from ..core.hardware import ACCELERATORS, Accelerator
 from ..core.protocols import CountsFlops, Record
-from ..job.finder import CheckpointFinder
 from ..job.folder import Launch
 from ..job.memory import StepPlan
 from ..job.resolve import resolve
+from ..job.restore import checkpoint_for_report
 from ..kernels import target
 from . import compiling, topology
 from .planning import JobPlan, device_count
 
 _LARGE_BYTES = 2**26
-_USUAL = "h100"
+_DEFAULT_ACCELERATOR = "h100"
 
 
 def inspect(
@@ -38,14 +38,14 @@ def inspect(
     as_json: bool,
 ) -> Record:
     """Prints the report, and returns its figures. Bytes are for each device."""
-    name = (accelerator or _USUAL).lower()
+    name = (accelerator or _DEFAULT_ACCELERATOR).lower()
     if name not in ACCELERATORS:
         raise unknown("accelerator", name, ACCELERATORS, f"They are {', '.join(ACCELERATORS)}.")
     show: Any = (lambda text: None) if as_json else console.result
     experiment, knobs = _resolved(experiment, launch)
     chip, count = ACCELERATORS[name], device_count(experiment, devices)
     shape = mesh_shape(experiment.mesh or {"data": -1}, count, "planned", "change --num_devices")
-    place = topology.imagined(shape, chip)
+    place = topology.abstract(shape, chip)
     if compiles:
         place = topology.to_compile_for(shape, chip if accelerator else None)
     # Even the CPU's compiler builds what the accelerator would have accepted.
@@ -71,13 +71,11 @@ def inspect(
 
 def _resolved(experiment: Experiment, launch: Launch) -> tuple[Experiment, str]:
     """With the knobs of the job's checkpoint, if it has one, and a table of them."""
-    finder, before = CheckpointFinder(launch), experiment.knob_values()
-    is_named = launch.restore_checkpoint_dir or finder.asked is not None
-    checkpoint = finder.choose(False, verify=False)[0] if is_named or finder.steps() else None
+    checkpoint, before = checkpoint_for_report(launch), experiment.knob_values()
     if checkpoint:
         experiment = resolve(experiment, checkpoint, training=False).with_knobs()
         if before.get("dtype") == "auto" and "dtype" not in checkpoint.manifest.overridden:
-            experiment.inherit("dtype", "auto")  # Training on would choose it for its own devices.
+            experiment.inherit("dtype", "auto")  # A resumed run would choose it for its devices.
     knobs = _knobs(experiment, before, checkpoint)
     experiment.skip_downloads()
     return experiment, knobs
@@ -134,13 +132,8 @@ def _memory(plan: JobPlan, step: StepPlan, accelerator: str, show: Any) -> Recor
     facts = {"bytes": parts | {"total": total}}
     if cache := plan.cache_bytes():
         slots, context, facts["bytes"]["kv_cache"] = cache
-        rows.append(
-            [
-                "  KV cache",
-                format_bytes(cache[2]),
-                f"in decoding, at most: {slots} slots of {context:,} tokens",
-            ]
-        )
+        note = f"in decoding, at most: {slots} slots of {context:,} tokens"
+        rows.append(["  KV cache", format_bytes(cache[2]), note])
     show(f"\nMemory on each {accelerator}\n{console.table(rows)}\n")
     return facts
 
@@ -170,7 +163,7 @@ def _replicated(plan: JobPlan, show: Any) -> list[str]:
         size = format_bytes(bytes_on_a_device([arrays[name] for name in large]))
         show(
             f"Replicated on every device, with their optimizer state: {len(large)} large arrays, "
-            f"{size} in all: {', '.join(large[:4])}{', ...' * (len(large) > 4)}.\n"
+            f"{size} in all: {trees.some(large)}.\n"
             "An array is split only by a mesh axis, such as fsdp, that divides it."
         )
     return large

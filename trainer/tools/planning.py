@@ -24,7 +24,7 @@ from ..kernels.page_store import Store
 from ..layers.stack import map_stores
 from ..models.decoder import Decoder
 from ..tasks.steps import train_step
-from .topology import MOST_SIMULATED_DEVICES
+from .topology import MAX_SIMULATED_DEVICES
 
 
 def device_count(experiment: Experiment, asked: int | None) -> int:
@@ -39,7 +39,7 @@ def simulate_devices(experiment: Experiment, asked: int | None) -> None:
     sizes = list((experiment.mesh or {}).values())
     count = asked or max(abs(math.prod(sizes)), jax.config.values["jax_num_cpu_devices"])
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", max(1, min(count, MOST_SIMULATED_DEVICES)))
+    jax.config.update("jax_num_cpu_devices", max(1, min(count, MAX_SIMULATED_DEVICES)))
 
 
 class JobPlan:
@@ -95,8 +95,8 @@ class JobPlan:
         return update.trace(state, batch)
 
     def traced_decoding(self, memory: int) -> Any:
-        """All the layers on one token for every slot, on one copy of the weights,
-        and with the pool that the engine would take."""
+        """The layers' decoding step for one replica, with every slot full and with the page pool
+        that the engine would allocate."""
         if not self._can_decode():
             return None
         model, settings, mesh = self.model, self._settings, self.backend.first_replica()

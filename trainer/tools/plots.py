@@ -38,12 +38,10 @@ def write_image(file: IO[bytes], charts: dict[str, Curves], jobs: Sequence[str])
     for axes, (title, curves) in zip(
         figure.subplots(1, len(charts), squeeze=False)[0], charts.items(), strict=True
     ):
-        lines = [
-            axes.plot(*zip(*curve, strict=True), f"C{jobs.index(job)}" + "-o" * (len(curve) < 20))[
-                0
-            ]
-            for job, curve in curves.items()
-        ]
+        lines = []
+        for job, curve in curves.items():
+            style = f"C{jobs.index(job)}" + "-o" * (len(curve) < 20)
+            lines += axes.plot(*zip(*curve, strict=True), style)
         axes.set(title=title, xlabel="step")
         for label in axes.legend(lines, list(curves)).get_texts():
             label.set_parse_math(False)

@@ -29,46 +29,41 @@ from ..data.text.pairs import Pairs
 from ..data.text.prompts import PromptSet, is_chat
 from ..inference.generator import ROW_SETTINGS
 from ..job import length
-from ..job.finder import CheckpointFinder
 from ..job.folder import Launch
 from ..job.resolve import resolve
+from ..job.restore import checkpoint_for_report
 from ..job.session import first_row
 
 _EXAMPLES = 3
-_MOST_BYTES_COUNTED, _SAMPLE_CHARACTERS = 2**21, 2**19
+_MAX_BYTES_COUNTED, _SAMPLE_CHARACTERS = 2**21, 2**19
 
 
 def preview(experiment: Experiment, launch: Launch, as_json: bool) -> Record:
-    finder = CheckpointFinder(launch)
-    is_named = launch.restore_checkpoint_dir or finder.asked is not None
-    checkpoint = finder.choose(False, verify=False)[0] if is_named or finder.steps() else None
-    experiment = resolve(experiment, checkpoint, training=True)
+    experiment = resolve(experiment, checkpoint_for_report(launch), training=True)
     found = {}
     for dataset in build(list(experiment.datasets())):
         describe: Any = _text if isinstance(dataset, TextDataset) else _arrays
         describe = _groups if isinstance(dataset, GroupDataset) else describe
         found[dataset.name] = facts = describe(dataset, launch.runtime)
         if dataset.is_training:
-            facts["num_train_steps"] = experiment.num_train_steps
-            if epochs := length.epochs_of(experiment):
-                stop = (
-                    length.rows_in(epochs, dataset)
-                    * facts.get("packed_rows", facts["rows"])
-                    / (dataset.rows_per_epoch() or 1)
-                )
-                facts["num_train_steps"] = length.steps_until(round(stop), dataset)
-    for prompts in (
-        build(list(experiment.decoder_datasets()))
-        if getattr(experiment, "decode_files", None)
-        else ()
-    ):
-        if isinstance(prompts, PromptSet):
-            found[prompts.name] = _prompts(prompts, launch.runtime)
+            facts["num_train_steps"] = _num_train_steps(experiment, dataset, facts)
+    if getattr(experiment, "decode_files", None):
+        for prompts in build(list(experiment.decoder_datasets())):
+            if isinstance(prompts, PromptSet):
+                found[prompts.name] = _prompts(prompts, launch.runtime)
     if not found:
         raise UserError(f"{experiment.qualified_name()} has no data. Add --fdl.eval_files=PATH.")
     report = {"datasets": found}
     console.result(json.dumps(_without_pieces(report)) if as_json else _in_words(found))
     return _without_pieces(report)
+
+
+def _num_train_steps(experiment: Experiment, dataset: Dataset, facts: Record) -> int:
+    if not (epochs := length.epochs_of(experiment)):
+        return experiment.num_train_steps
+    # `dataset` may hold only a sample, while `facts` has the estimate for the whole source.
+    rows = length.rows_in(epochs, dataset) * (facts.get("packed_rows") or facts["rows"])
+    return length.steps_until(round(rows / (dataset.rows_per_epoch() or 1)), dataset)
 
 
 @contextlib.contextmanager
@@ -77,15 +72,11 @@ def _prepared(dataset: TextDataset | GroupDataset, runtime: ConfigDict) -> Itera
     yields how many times larger the whole is."""
     with contextlib.ExitStack() as stack:
         sample = Sample(_SAMPLE_CHARACTERS)
-        if (
-            sum(part.size() for part in dataset.source.parts() if not part.holds_tokens)
-            > _MOST_BYTES_COUNTED
-        ):
+        size = sum(part.size() for part in dataset.source.parts() if not part.holds_tokens)
+        if size > _MAX_BYTES_COUNTED:
             dataset.source = dataclasses.replace(dataset.source, sample=sample)
-            runtime = ConfigDict(
-                runtime.to_dict()
-                | {"cache_dir": stack.enter_context(tempfile.TemporaryDirectory())}
-            )
+            scratch = stack.enter_context(tempfile.TemporaryDirectory())
+            runtime = ConfigDict(runtime.to_dict() | {"cache_dir": scratch})
         dataset.prepare(runtime)
         yield sample.scale
 
@@ -94,27 +85,23 @@ def _groups(dataset: GroupDataset, runtime: ConfigDict) -> Record:
     with _prepared(dataset, runtime) as scale:
         count = round(dataset.rows_per_epoch() * scale)
         shown = range(min(dataset.rows_per_epoch(), _EXAMPLES))
-        has_answers = type(dataset) is Pairs
         return {
             "rows": count,
             "tokens": round(int(dataset.sizes.sum()) * scale),
             "steps": cdiv(count, dataset.batch_size),
             "estimated": scale > 1,
-            "examples": [
-                (
-                    _marked(dataset, ids, scored)
-                    if has_answers
-                    else _marked(dataset, ids[:-1], scored[:-1])
-                )
-                | (
-                    {"label": dataset.labels[dataset.record(n)["label"]]}
-                    if isinstance(dataset, LabelledTexts)
-                    else {}
-                )
-                for n in shown
-                for ids, scored, _ in dataset.group(n).sequences
-            ],
+            "examples": [example for number in shown for example in _sequences(dataset, number)],
         }
+
+
+def _sequences(dataset: GroupDataset, number: int) -> Iterator[Record]:
+    # Except in DPO's pairs, the last id is a dummy target that marks where the text is read.
+    end = None if type(dataset) is Pairs else -1
+    label = {}
+    if isinstance(dataset, LabelledTexts):
+        label["label"] = dataset.labels[dataset.record(number)["label"]]
+    for ids, scored, _ in dataset.group(number).sequences:
+        yield _marked(dataset, ids[:end], scored[:end]) | label
 
 
 def _text(dataset: TextDataset, runtime: ConfigDict) -> Record:
@@ -138,10 +125,8 @@ def _text(dataset: TextDataset, runtime: ConfigDict) -> Record:
 
 def _example(dataset: TextDataset, corpus: Corpus, number: int) -> Record:
     """Its first window or, where evaluation counts them from the end, its last."""
-    start, end = (
-        int(corpus.examples["end"][number - 1]) if number else 0,
-        int(corpus.examples["end"][number]),
-    )
+    ends = corpus.examples["end"]
+    start, end = int(ends[number - 1]) if number else 0, int(ends[number])
     is_cut = end - start > dataset.seq_len + 1
     if is_cut and not dataset.is_training and corpus.examples["kind"][number] != Kind.DOCUMENT:
         start = end - dataset.seq_len - 1

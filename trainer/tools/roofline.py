@@ -47,7 +47,8 @@ def contents(program: Program, devices: int) -> Record:
 
 
 def least_seconds(program: Program, gpu: Accelerator, devices: int, used: float) -> Record:
-    """By what bounds each part of the time. Experts' kernels fill the `used` share of a buffer."""
+    """A step's least time, split into what arithmetic, memory and collectives each account for.
+    `used` is the share of the experts' buffers that holds tokens."""
 
     @functools.cache
     def run(name: str) -> Any:
@@ -97,7 +98,7 @@ def _sent(program: Program, each: Instruction, name: str, devices: int) -> list[
 
 
 def _flops(program: Program, each: Instruction, name: str, used: float) -> float:
-    """Of products alone, in bfloat16's terms: 8-bit ones are twice as fast, float32 far slower."""
+    """Of matmuls alone, as bfloat16 FLOPs: 8-bit ones count half, and float32 ones far more."""
     if inner := each.fused:
         return sum(_flops(program, x, inner, used) for x in program.computations[inner].values())
     target = _target(each) if each.opcode == "custom-call" else ""
@@ -114,7 +115,7 @@ def _flops(program: Program, each: Instruction, name: str, used: float) -> float
         seen = keys - (queries - 1) / 2 if '"mask_type":"CAUSAL"' in each.attributes else keys
         seen = min(seen, int(each.attribute(r'"sliding_window_length":(\d+)') or 0) or seen)
         return 2 * math.prod(operands[0].shape) * seen * (5 if "Backward" in target else 2)
-    if target.startswith("mosaic_gpu"):  # Rows through a stack, or the gradient of that stack.
+    if target.startswith("mosaic_gpu"):  # A grouped matmul, or its weights' gradient.
         arrays = [x for x in (*operands, each.arrays[0]) if len(x.shape) > 1]
         rows, stack = (next(x.shape for x in arrays if len(x.shape) == n) for n in (2, 3))
         return 2 * rows[0] * stack[1] * stack[2] * used
@@ -140,7 +141,7 @@ def _traffic(program: Program, each: Instruction, name: str) -> float:
 
     @functools.cache
     def share(name: str) -> float:
-        """Of a value's elements, those that the result needs."""
+        """The fraction of a value's elements that the result needs."""
 
         def by(user: Instruction) -> float:
             is_first = user.operands[0] == name

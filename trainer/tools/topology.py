@@ -1,4 +1,4 @@
-"""Meshes of devices that are not here, for a compiler to compile for."""
+"""Meshes for ahead-of-time compilation, of devices that this machine need not have."""
 
 import ctypes
 import dataclasses
@@ -18,7 +18,7 @@ from ..core.axes import AXES
 from ..core.errors import UserError
 from ..kernels.target import ANY_ACCELERATOR, Target
 
-MOST_SIMULATED_DEVICES = 1024
+MAX_SIMULATED_DEVICES = 1024
 GPUS_IN_A_NODE = 8
 _TPU_NAMES = {"TPU v4": "v4", "TPU v5 lite": "v5e", "TPU v5": "v5p", "TPU v6 lite": "v6e"}
 
@@ -34,8 +34,8 @@ class Topology:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-def imagined(shape: list[int], accelerator: hardware.Accelerator) -> Topology:
-    """Enough to lay a job out, and to lower it."""
+def abstract(shape: list[int], accelerator: hardware.Accelerator) -> Topology:
+    """An abstract mesh, which is enough to shard a job and to lower its steps."""
     chip = AbstractDevice(accelerator.kind, accelerator.cores, accelerator.platform)
     mesh = AbstractMesh(tuple(shape), AXES, (AxisType.Auto,) * len(AXES), abstract_device=chip)
     return Topology(mesh, Target.named(accelerator))
@@ -47,7 +47,7 @@ def to_compile_for(shape: list[int], accelerator: hardware.Accelerator | None) -
         if importlib.util.find_spec("libtpu"):
             return _tpus(shape, accelerator)
         console.say("The tpu extra is not installed, so the steps are lowered but not compiled.")
-        return imagined(shape, accelerator)
+        return abstract(shape, accelerator)
     if accelerator and importlib.util.find_spec("jax_cuda13_plugin"):
         return _gpus(shape, accelerator)
     reason = "The cuda extra is not installed" if accelerator else "No --accelerator is named"
@@ -56,7 +56,7 @@ def to_compile_for(shape: list[int], accelerator: hardware.Accelerator | None) -
     if count > len(devices):
         raise UserError(
             f"Compiling needs {count} simulated devices, and this process has {len(devices)}. "
-            f"The command line simulates up to {MOST_SIMULATED_DEVICES}."
+            f"The command line simulates up to {MAX_SIMULATED_DEVICES}."
         )
     return Topology(Mesh(np.reshape(devices[:count], shape), AXES), ANY_ACCELERATOR, "cpu")
 

@@ -62,7 +62,7 @@ def verify(experiment: Experiment | None, launch: Launch, needs_checkpoints: boo
 
 
 def _shrunk(experiment: Experiment, checkpoint: Checkpoint | None) -> Experiment:
-    """To a few steps on a few rows, in float32, so that only a real difference shows."""
+    """The experiment with a few steps of a few rows, in float32, so that rounding hides nothing."""
     if jax.device_count() % 2:
         raise UserError("verify needs an even number of devices. Set JAX_NUM_CPU_DEVICES=4.")
     if checkpoint:

@@ -48,7 +48,7 @@ def test_preview_estimates_a_large_source_from_its_start(name, monkeypatch):
     pathlib.Path("a.txt").write_text("word " * 500_000)
     experiment = Tiny(train_files=name, eval_fraction=0.25)
     estimated = meshloop.preview(experiment)["datasets"]
-    monkeypatch.setattr(preview, "_MOST_BYTES_COUNTED", 2**30)
+    monkeypatch.setattr(preview, "_MAX_BYTES_COUNTED", 2**30)
     for own, exact in zip(
         estimated.values(), meshloop.preview(experiment)["datasets"].values(), strict=True
     ):

@@ -132,15 +132,15 @@ class Columns:
         return any(all(field in fields for field in shape) for shape in self.shapes)
 
     def _form_of(self, names: Collection[str]) -> Sequence[str]:
-        """The columns of the other trainer's form that a row with these has, if any."""
+        """Alpaca's or ShareGPT's columns, if a row with these `names` is in that format."""
         found = self._foreign.intersection(names)
         if "instruction" in found and ("output" in found or ("prompt",) in self.shapes):
             return formats.ALPACA
         return (*formats.SHAREGPT, "system") if found.intersection(formats.SHAREGPT) else ()
 
     def _convert(self, fields: dict[str, Any], row: Mapping[str, Any]) -> set[str]:
-        """Adds the fields that the template or another form gives. Returns the columns used. A
-        file with none of the template's columns, as for evaluation, may do without it."""
+        """Adds the fields that `row_template`, Alpaca's or ShareGPT's format gives, and returns
+        the columns used. A file with none of the template's columns is read as it is."""
         lowered = {name.strip().lower(): None if _is_null(x) else x for name, x in row.items()}
         template = self._template
         if template.fields and (template.columns & lowered.keys() or not self._fits(fields)):

@@ -17,10 +17,8 @@ def from_alpaca(row: Fields, as_chat: bool) -> Fields:
     system, instruction, given = (
         text_field(row, name) if name in row else "" for name in ("system", "instruction", "input")
     )
-    question, history = (
-        "\n\n".join(filter(str.strip, (instruction, given))),
-        json_field(row, "history"),
-    )
+    question = "\n\n".join(filter(str.strip, (instruction, given)))
+    history = json_field(row, "history")
     answer = {"completion": text_field(row, "output")} if "output" in row else {}
     if not as_chat:
         if history:
@@ -36,7 +34,7 @@ def from_alpaca(row: Fields, as_chat: bool) -> Fields:
 
 
 def from_sharegpt(row: Fields) -> Fields:
-    """Its turns are translated where all conversations are checked."""
+    """The turns keep `from` and `value`, which `Conversation.of_row` translates."""
     turns = json_field(row, next(name for name in SHAREGPT if name in row))
     if not isinstance(turns, list):
         raise UserError("conversations must be a list of objects with 'from' and 'value'.")

@@ -19,8 +19,8 @@ _OF_A_TURN = ("content", "value", "text")
 
 
 def splitter(whole: Sequence[Part], fraction: float, held_out: bool) -> Callable[[Part], Part]:
-    """Gives one side of any part of `whole`. The rows with the lowest hashes are held out, and of
-    a file that is one document, its end."""
+    """A function from any part of `whole` to its held-out side, or to its training side. The rows
+    with the lowest hashes are held out. A file that is one document has its end held out."""
 
     @functools.cache
     def survey(columns: Columns) -> tuple[int, dict[str, int]]:
@@ -48,10 +48,8 @@ def splitter(whole: Sequence[Part], fraction: float, held_out: bool) -> Callable
         highest, lengths = survey(columns)
         for number, (where, row) in enumerate(part.rows(columns)):
             if where == part.name:
-                yield (
-                    where,
-                    {"text": _side(_chunks(row), round(lengths[where] * (1 - fraction)), held_out)},
-                )
+                cut = round(lengths[where] * (1 - fraction))
+                yield where, {"text": _side(_chunks(row), cut, held_out)}
             elif (_hash(row) <= highest) == held_out:
                 yield where, {"id": number} | row if held_out else row
 
@@ -80,8 +78,8 @@ def _side(chunks: Iterator[str], cut: int, held_out: bool) -> Iterator[str]:
 
 
 def _hash(row: dict[str, Any]) -> int:
-    """Of the words alone, so that a row falls on one side in any of its forms. Pairs with one
-    `prompt` fall on one side."""
+    """Hashes only the words, so that a row falls on the same side in any format. Pairs with the
+    same `prompt` fall on the same side."""
     names = [name for name in _CONTENT if name in row] or ["chosen", "rejected"]
     return xxhash.xxh3_64_intdigest(b"".join(_leaves([row.get(name, "") for name in names])))
 

@@ -22,15 +22,18 @@ def json_lines(path: epath.Path, columns: Columns, reading: Reading) -> Iterator
             # Files joined with `cat` have a BOM at each seam.
             row = _JSON.decode(line.removeprefix("\ufeff"))
         except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", "nested too deeply or too large")
             raise UserError(
-                f"{where}: not JSON ({reason}). Each line must hold one object."
+                f"{where}: not JSON ({_reason(error)}). Each line must hold one object."
             ) from None
         if not isinstance(row, dict):
             raise UserError(
                 f"{where}: each line must hold one JSON object, not a {type(row).__name__}."
             )
         yield where, columns.pick(where, row)
+
+
+def _reason(error: Exception) -> str:
+    return getattr(error, "msg", "nested too deeply or too large")
 
 
 def json_array(path: epath.Path, columns: Columns, reading: Reading) -> Iterator[Row]:
@@ -46,7 +49,7 @@ def json_array(path: epath.Path, columns: Columns, reading: Reading) -> Iterator
             text, at, is_all = text[at:] + more, 0, not more
 
         def advance(to: int) -> str:
-            """And past any white space. Returns the next character."""
+            """Moves to `to`, and past any white space. Returns the next character."""
             nonlocal at, line
             while True:
                 end = _GAP.match(text, to).end()  # type: ignore[union-attr]
@@ -61,10 +64,7 @@ def json_array(path: epath.Path, columns: Columns, reading: Reading) -> Iterator
                 try:
                     return _JSON.raw_decode(text, at)
                 except (ValueError, RecursionError) as error:
-                    reason, place = (
-                        getattr(error, "msg", "nested too deeply or too large"),
-                        getattr(error, "pos", at),
-                    )
+                    reason, place = _reason(error), getattr(error, "pos", at)
                     if is_all or not (reason.startswith("Unterminated") or len(text) - place < 16):
                         number = line + text.count("\n", at, place)
                         raise UserError(f"{name}, line {number}: not JSON ({reason}).") from None

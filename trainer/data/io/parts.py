@@ -26,7 +26,7 @@ class Part(NamedTuple):
     """In bytes, if that is known."""
     reading: Reading | None = None
     span: tuple[float, float] = (0.0, 1.0)
-    """The shares of a file of tokens between which it is used."""
+    """For a file of tokens, the fractions of it at which the part starts and ends."""
 
     @classmethod
     def of_file(cls, path: epath.Path) -> Part:
@@ -42,7 +42,7 @@ class Part(NamedTuple):
 
 
 class Sample:
-    """Stands for large files with their first rows."""
+    """Cuts large files down to their first rows, from which `preview` estimates their sizes."""
 
     def __init__(self, characters: int) -> None:
         self._characters = characters

@@ -25,7 +25,7 @@ _SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(?![a-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Source:
-    """Touches nothing until `parts` is called."""
+    """The data that one knob names. No file is opened until `parts` is called."""
 
     knob: str
     files: Any
@@ -39,7 +39,7 @@ class Source:
     is_held_out: bool = False
     """With an `eval_fraction`, which side of the split this is."""
     whole: Any = None
-    """For one share of a mixture, the files of all."""
+    """In one component of a mixture, the files of all the components."""
     sample: Sample | None = None
 
     def columns_for(self, shapes: Any, optional: Any = (), **options: Any) -> Columns:
@@ -47,7 +47,7 @@ class Source:
 
     @property
     def reading_rules(self) -> list[Any]:
-        """For digests. Those of sources without a template are as they have always been."""
+        """For digests. It is empty without a template, so that older checkpoints' still match."""
         return [self.row_template] if self.row_template else []
 
     def mixture(self) -> list[tuple[Source, float]]:
@@ -95,13 +95,11 @@ class Source:
         found = {name: path for name, path in found.items() if not _NO_DATA.fullmatch(path.name)}
         data = {name: path for name, path in found.items() if suffix_of(path) in readers.SUFFIXES}
         splits = {split: name for name in data for split in _SPLIT.findall(name.lower())}
-        if "train" in splits and (
-            other := next((n for s, n in splits.items() if s != "train"), None)
-        ):
+        other = next((name for split, name in splits.items() if split != "train"), None)
+        if "train" in splits and other:
             raise UserError(
                 f"{self.knob}: {folder} holds several splits, such as {splits['train']} and "
-                f"{other}. "
-                f"Name the files of one, as in '{folder}/*train*'."
+                f"{other}. Name the files of one, as in '{folder}/*train*'."
             )
         if data and (others := sorted(found.keys() - data.keys())):
             console.say_once(

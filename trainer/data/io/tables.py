@@ -11,14 +11,14 @@ from .columns import Columns, Row
 from .fields import Cell
 from .text_files import MAX_ROW_CHARACTERS, Reading, open_text, suffix_of
 
-_MOST_TITLE_ROWS = 10
+_MAX_TITLE_ROWS = 10
 _NO_DELIMITER = "\0"
 
 
 def table_rows(path: epath.Path, columns: Columns, reading: Reading) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     with open_text(path, reading) as file:
-        top = list(itertools.islice(file, _MOST_TITLE_ROWS))
+        top = list(itertools.islice(file, _MAX_TITLE_ROWS))
         skipped, delimiter, header = _find_header(path, top, columns)
         is_tabbed, lines = delimiter == "\t", list[str]()
 

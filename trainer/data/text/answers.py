@@ -36,11 +36,11 @@ def graded(text: str | None, reference: str, pattern: str | None) -> Record:
 
 
 def _last_match(pattern: str, text: str) -> str | None:
-    """Its first group that took part, or else all of it."""
+    """The last match's first group that is not empty, or else the whole match."""
     found = list(re.finditer(pattern, text))
     return next(filter(None, found[-1].groups()), found[-1][0]).strip() if found else None
 
 
 def _meaning(answer: str) -> str | Fraction:
-    """1,000 is 1000.0."""
+    """Numbers compare by value, so that 1,000 equals 1000.0."""
     return Fraction(answer.replace(",", "")) if _NUMBER.fullmatch(answer) else answer

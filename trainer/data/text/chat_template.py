@@ -77,7 +77,7 @@ class ChatTemplate:
         self._variables = tokenizer.spec.get("variables", {})
         self._control = tokenizer.control_texts
         self._codes = {text: f"{_SECRET}1{n:07d}" for n, text in enumerate(self._control)}
-        self._unit = re.compile(f"{_any_of(self._control).pattern}|{_MARKER}|\\w+|.", re.DOTALL)
+        self._unit = re.compile(f"{any_of(self._control).pattern}|{_MARKER}|\\w+|.", re.DOTALL)
 
     def prompt(self, conversation: Conversation, date: str | None) -> Prompt:
         """The text after which the model writes the next answer."""
@@ -97,11 +97,11 @@ class ChatTemplate:
         return self._render(conversation, date, add_generation_prompt)
 
     def escape(self, conversation: Conversation, in_answers: Iterable[str] = ()) -> Conversation:
-        """Replaces the control tokens in people's and tools' text with codes. An answer keeps its
+        """Replaces the control tokens in users' and tools' text with codes. An answer keeps its
         own, such as `<think>`, and a system prompt those that are not special."""
-        everything = _any_of(self._control)
-        special = _any_of(self.tokenizer.special_texts)
-        patterns = {"assistant": _any_of(tuple(in_answers)), "system": special}
+        everything = any_of(self._control)
+        special = any_of(self.tokenizer.special_texts)
+        patterns = {"assistant": any_of(tuple(in_answers)), "system": special}
 
         def replace(value: Any, pattern: re.Pattern[str]) -> Any:
             if isinstance(value, str):
@@ -120,6 +120,7 @@ class ChatTemplate:
             raise UserError("The conversation is nested too deeply.") from None
 
     def unescape(self, rendered: str) -> Prompt:
+        """Puts the escaped tokens' text back, and notes where it must stay plain text."""
         pieces, literal, length = _ESCAPED.split(rendered), [], 0
         for index, piece in enumerate(pieces):
             if index % 2:
@@ -133,7 +134,7 @@ class ChatTemplate:
         return self._unit.findall(text)
 
     def marker_at(self, text: str, index: int) -> str:
-        """That unit of `text` if it is a marker, or else nothing."""
+        """`units(text)[index]` if that is a marker, and otherwise the empty string."""
         unit = (self.units(text) or [""])[index]
         return unit if unit in self._codes or re.fullmatch(_MARKER, unit) else ""
 
@@ -238,12 +239,12 @@ class ChatTemplate:
 
 
 def mark(number: int) -> str:
-    """Text that no input holds, one for each number."""
+    """A placeholder that no input can contain, and that differs for each number."""
     return f"{_SECRET}2{number:07d}"
 
 
 def split_marks(text: str) -> tuple[str, dict[int, list[int]]]:
-    """`text` without its marks, and the places in it of each mark's number."""
+    """`text` without its marks, and the positions in it at which each mark stood."""
     pieces, length = re.split(rf"{_SECRET}2(\d{{7}})", text), 0
     places = collections.defaultdict(list)
     for piece, number in zip(pieces[::2], pieces[1::2], strict=False):
@@ -257,7 +258,8 @@ def _user(content: str = "Hello") -> Message:
 
 
 @functools.lru_cache(maxsize=16)
-def _any_of(texts: Sequence[str]) -> re.Pattern[str]:
+def any_of(texts: Sequence[str]) -> re.Pattern[str]:
+    """Matches any of the texts, and prefers the longest."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 

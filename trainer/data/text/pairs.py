@@ -57,7 +57,7 @@ class Pairs(GroupDataset):
         return Entry(cut, notes=dict.fromkeys(notes))
 
     def fitted(self, sequence: Tokens, cuts: bool = True) -> Tokens:
-        """As the model is fed it."""
+        """The sequence as the model gets it: within `seq_len`, and ending on a scored token."""
         scored = np.flatnonzero(sequence.scored[: self.seq_len + 1 if cuts else None])
         end = scored[-1] + 1 if len(scored) else 0
         return Tokens(sequence.ids[:end], sequence.scored[:end])
@@ -146,8 +146,8 @@ class RewardedTexts(RewardPairs):
 
 
 def read_at_end(ids: np.ndarray, pad_id: int | None) -> Tokens:
-    """As Transformers reads a sequence: at its last token that is not padding. That token gets
-    the one weight, by being followed by a target that means nothing."""
+    """Marks the last token that is not padding, where Transformers' classifiers read a sequence.
+    A dummy target follows it, so that it alone has a weight."""
     end = np.flatnonzero(ids != pad_id).max(initial=0) + 1
     return Tokens(np.append(ids[:end], 0), np.arange(end + 1) == end)
 
@@ -171,7 +171,7 @@ def _examples(row: Record, tokenizer: Tokenizer) -> list[Example]:
         ]
     sides = [text_field(row, side) for side in SIDES]
     prompt = text_field(row, "prompt") if "prompt" in row else ""
-    if not prompt:  # Each side holds it. It ends before the word in which they part.
+    if not prompt:  # It is the sides' common start, up to the word in which they differ.
         common = os.path.commonprefix(sides)  # noqa: RUF071
         prompt = common[: max(common.rfind(" "), common.rfind("\n"), 0)]
         sides = [side[len(prompt) :] for side in sides]

@@ -13,7 +13,6 @@ from .call_syntax import (
     ID,
     NAME,
     CallSyntax,
-    Cursor,
     Frame,
     JsonArguments,
     JsonCall,
@@ -21,6 +20,7 @@ from .call_syntax import (
 )
 from .chat_template import ChatTemplate, mark
 from .conversation import REASONING_KEYS, Conversation, Message
+from .cursor import Cursor
 
 _OTHER_NAME, _QUESTION, _ANSWER, _THOUGHT, _KEY, _OTHER_KEY, _VALUE = map(mark, range(2, 9))
 _AWKWARD = "\"'\\\n<"
@@ -51,9 +51,10 @@ class ReplyFormat:
     reasoning_key: str = REASONING_KEYS[0]
     """Where the template looks for a message's reasoning."""
     answer_opens: tuple[str, ...] = ()
-    """For templates that write each part as a message of its own, and close it like reasoning."""
+    """What opens the answer in templates, such as gpt-oss's, that write each part as a message of
+    its own. They close it as they close the reasoning."""
     header: str = ""
-    """What those write between two parts."""
+    """What those templates write between two parts."""
     calls: CallSyntax | None = None
     call_ending: str = ""
     """The marker that ends a turn of calls."""
@@ -61,9 +62,9 @@ class ReplyFormat:
     writes_calls: bool = False
     """If not, earlier calls have to be written into a message's content."""
     needs_full_tools: bool = False
-    """It fails on a function without a description or parameters."""
+    """The template fails on a function without a description or parameters."""
     has_one_text_with_calls: bool = False
-    """Beside calls it takes reasoning or an answer, and writes either as reasoning."""
+    """Beside calls, the template takes reasoning or an answer, and writes either as reasoning."""
 
     def markers(self, with_calls: bool) -> tuple[str, ...]:
         """All the fixed text that a parser must see."""
@@ -78,6 +79,8 @@ def reply_format_of(template: ChatTemplate) -> ReplyFormat:
 
 
 class _Prober:
+    """Renders turns whose parts are unique marks, and reads off the fixed text around each."""
+
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._prompt = self._turn(None)
@@ -91,10 +94,8 @@ class _Prober:
         # Some templates write reasoning only beside calls.
         for rest, key in itertools.product(({"content": _ANSWER}, _calls({})), REASONING_KEYS):
             before, found, after = self._turn(rest | {key: _THOUGHT}).partition(_THOUGHT)
-            closing, units = (
-                self._template.marker_at(after.lstrip(), 0),
-                self._template.units(before),
-            )
+            closing = self._template.marker_at(after.lstrip(), 0)
+            units = self._template.units(before)
             marked = [n for n, unit in enumerate(units) if self._template.marker_at(unit, 0)]
             if not (found and closing and marked):
                 continue
@@ -114,10 +115,8 @@ class _Prober:
             self._update(reasoning=_THINK)
 
     def _learn_calls(self) -> None:
-        prompt, bare = (
-            self._render(None, _tools()),
-            [{"type": "function", "function": {"name": NAME}}],
-        )
+        prompt = self._render(None, _tools())
+        bare = [{"type": "function", "function": {"name": NAME}}]
         called = self._turn(_calls({}))
         both = _calls({}) | {"content": _ANSWER, self.format.reasoning_key: _THOUGHT}
         self._update(
@@ -137,6 +136,7 @@ class _Prober:
             self._update(calls=_DEEPSEEK)
 
     def _syntax(self) -> CallSyntax:
+        """From a turn with two calls, or with one if the template takes no more."""
         arguments = {_KEY: int(_VALUE)}
         written = self._written(arguments, arguments) or self._written(arguments)
         opening, after_name = _split(written, NAME)
@@ -182,6 +182,7 @@ class _Prober:
         return KeywordArguments(empty, first, between, tail, strings, other)
 
     def _checked(self, syntax: CallSyntax) -> CallSyntax:
+        """Raises unless awkward arguments survive a round trip through the template."""
         arguments = {"a": f"b{_AWKWARD}c", "d": [1, {"e": True}]}
         names = [NAME] if syntax.separator is None else [NAME, _OTHER_NAME]
         cursor = Cursor(self._written(*[arguments] * len(names)))
@@ -210,7 +211,7 @@ class _Prober:
         return turn.removeprefix(self._shared(self._prompt, turn))
 
     def _shared(self, one: str, other: str) -> str:
-        """Their common start, which ends inside no marker or word."""
+        """Their longest common prefix that does not end inside a marker or a word."""
         pairs = zip(self._template.units(one), self._template.units(other), strict=False)
         return "".join(unit for unit, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs))
 

@@ -18,7 +18,7 @@ from .groups import Group, RowFormat, Tokens
 from .prompts import SHAPES, is_chat, prompt_text, prompt_tokens, reference_of, without_its_answer
 
 TOKEN_FIELDS = ("advantages", "loss_weights", "sampled_logprobs")
-_MOST_UNFOLDING = 4
+_MAX_UNFOLDING = 4
 _LONG_ROW = 1024
 
 
@@ -111,7 +111,7 @@ class RolloutPrompts(GroupDataset):
         return self.pack_answers(groups, rows)
 
     def row_format(self, length: int) -> RowFormat:
-        # Attention pays for the unfolded length, so that is only what usual answers need.
+        # Attention's cost follows the unfolded length, so size that for half-length answers.
         prompt = self._extent[0] if self._content else self.seq_len - self.max_new_tokens
         answer = self.max_new_tokens / 2
         count = min(self.group_size, max((length - prompt) / answer, 1))
@@ -120,7 +120,7 @@ class RolloutPrompts(GroupDataset):
             length=length,
             answers=self.group_size,
             examples=self.batch_size if self.packing else 1,
-            unfolding=min(gain, _MOST_UNFOLDING) if self.shares_prompts and gain > 1.1 else 1,
+            unfolding=min(gain, _MAX_UNFOLDING) if self.shares_prompts and gain > 1.1 else 1,
             splits=True,
             token_fields=TOKEN_FIELDS,
         )

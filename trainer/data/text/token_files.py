@@ -29,7 +29,7 @@ def layout_of(path: pathlib.Path, dtype: Any) -> tuple[Any, int]:
 
 
 def check_width(tokens: np.ndarray, vocab_size: int) -> None:
-    """Ids that are wider than they are read show as real ones with next to nothing between."""
+    """Refuses ids that are wider than `token_dtype`, in which every second value is near zero."""
     sample = tokens[:_SAMPLE_TOKENS]
     largest_high_part = (vocab_size - 1) >> 8 * tokens.itemsize
     if len(tokens) % 2 or len(sample) < 8 or sample[::2].max() <= largest_high_part:

@@ -20,7 +20,7 @@ _SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", 
 
 
 def class_names(folders: str | Sequence[str] | None, assets: Assets) -> list[str]:
-    """Those of the training folders. Checkpoints keep them, so a label always means the same."""
+    """The training folders' classes. Checkpoints keep them, so a label always means the same."""
 
     def read() -> list[str]:
         if not folders:
@@ -68,16 +68,10 @@ class FolderImages(Images):
     def records(self, first_example: int, rows: Iterator[Record]) -> Iterator[Record]:
         names = self.source.classes
         for record in super().records(first_example, rows):
-            guess = (
-                {"predicted_class": names[int(record["prediction"])]}
-                if "prediction" in record
-                else {}
-            )
-            yield (
-                record
-                | {"file": self._files[record["id"]], "class": names[record["label"]]}
-                | guess
-            )
+            record |= {"file": self._files[record["id"]], "class": names[record["label"]]}
+            if "prediction" in record:
+                record["predicted_class"] = names[int(record["prediction"])]
+            yield record
 
     @functools.cached_property
     def _files(self) -> list[str]:

@@ -19,7 +19,7 @@ from ...core.errors import UserError
 from ...core.protocols import Batch, Dataset, Record
 from ..io.cache import built_once, mapped
 from ..io.sources import Source
-from ..order import shuffled
+from ..order import RowOrder
 
 
 def read_image(value: Any, shape: Sequence[int]) -> np.ndarray:
@@ -31,13 +31,10 @@ def read_image(value: Any, shape: Sequence[int]) -> np.ndarray:
 
         name = "" if isinstance(value, bytes) else f" {value}"
         try:
-            with Image.open(
-                io.BytesIO(value if isinstance(value, bytes) else files.resolve(value).read_bytes())
-            ) as image:
-                upright = ImageOps.exif_transpose(image)
-                value = upright.convert("L" if shape[2] == 1 else "RGB").resize(
-                    (shape[1], shape[0])
-                )
+            content = value if isinstance(value, bytes) else files.resolve(value).read_bytes()
+            with Image.open(io.BytesIO(content)) as image:
+                upright = ImageOps.exif_transpose(image).convert("L" if shape[2] == 1 else "RGB")
+                value = upright.resize((shape[1], shape[0]))
         except (OSError, Image.DecompressionBombError) as error:
             reason = (
                 "it is in no known format"
@@ -111,17 +108,11 @@ class Images(Dataset):
         return content
 
     def batches(self, start: int, rows: range) -> Iterator[Batch]:
-        count = len(self.labels)
-        order = shuffled([(range(count), 1)], self.seed) if self.is_training else None
-        for first in range(start, 2**62 if self.is_training else count, self.batch_size):
-            places = range(first + rows.start, first + rows.stop)
-            if order is None:
-                numbers = np.arange(places.start, min(places.stop, count))
-            else:
-                numbers = np.array([order[place][0] for place in places], int)
+        batches = RowOrder(self, [(range(len(self.labels)), 1)], self.seed, {}).batches(start, rows)
+        for first, (numbers, _) in zip(itertools.count(start, self.batch_size), batches):
             images = self.images[numbers]
             if self.is_training and self.max_shift:
-                images = self._shifted(images, places)
+                images = self._shifted(images, range(first + rows.start, first + rows.stop))
             yield self._batch(images, self.labels[numbers])
 
     def blank_row(self) -> Batch:
