@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -10,6 +11,7 @@ os.environ |= {
     "TPU_SKIP_MDS_QUERY": "1",
     "NO_GCE_CHECK": "true",
 }
+gc.set_threshold(50_000)  # As on the command line: tracing makes many objects, and little garbage.
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _caches = tempfile.TemporaryDirectory(prefix="meshloop-tests-")

@@ -122,6 +122,7 @@ def test_processes_use_the_compile_cache_only_if_they_share_it(is_shared):
     assert any(pathlib.Path("cache0/compiled").glob("*/*")) == is_shared
 
 
+@pytest.mark.extended
 def test_the_watchdog_shows_where_a_step_hangs():
     trainer = start("--model=Unlucky", "--fdl.hangs=true", "--runtime.watchdog_seconds=1")
     try:

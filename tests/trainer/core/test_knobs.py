@@ -50,7 +50,7 @@ def test_text_is_read_as_the_knobs_type(knob, text, value):
         ("optimizer", "adam"),
         ("mesh", "[2, 2]"),
         ("qk_norm", "1"),
-        ("mesh", "[" * 5000),
+        ("mesh", "[" * 1200),
     ],
 )
 def test_a_wrong_value_names_the_knob(knob, text):

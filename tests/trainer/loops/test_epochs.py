@@ -93,6 +93,7 @@ def test_after_a_change_of_mixture_each_source_goes_on_where_it_was():
         assert segments(batches(data, 3, start=4 * step)) == whole[4 * step : 4 * step + 12]
 
 
+@pytest.mark.extended
 def test_a_finished_run_is_extended_from_before_its_decay_and_logs_its_layers():
     knobs = {"schedule": "wsd", "decay_steps": 2, "layer_stats": True}
     meshloop.train_and_evaluate(Tiny(**knobs), "job")

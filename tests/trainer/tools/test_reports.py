@@ -67,6 +67,7 @@ def test_a_learned_tokenizer_is_the_same_in_every_process():
     )
 
 
+@pytest.mark.extended
 def test_status_follows_a_job_through_its_states():
     def launched():
         process = start("--model=Tiny", "--job_log_dir=job", "--fdl.num_train_steps=1000000")
