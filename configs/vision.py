@@ -34,7 +34,7 @@ class ImageRecipe(Recipe):
     model_dim: Annotated[Count, WEIGHTS] = 64
     """The width of the residual stream."""
     max_shift: Natural = 2
-    """Training moves each image by up to so many pixels."""
+    """Training moves each image by up to this many pixels."""
 
     batch_size = 64
     num_train_steps = 1500

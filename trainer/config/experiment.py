@@ -28,7 +28,7 @@ class Experiment(Knobs):
     seed: Annotated[Seed, Role.RUN] = 1234
     """Decides the first weights, the order of rows, dropout and sampling."""
     max_skipped_steps: Count = 10
-    """Training ends after so many steps in a row that were not finite."""
+    """Training ends after this many steps in a row that were not finite."""
     mesh: Annotated[dict[str, int] | None, Role.LOCAL] = {"data": -1}
     """The sizes of the device mesh's axes, of which one may be -1. None uses pmap."""
     dcn_mesh: Annotated[dict[str, Count] | None, Role.LOCAL] = None
@@ -56,7 +56,7 @@ class Experiment(Knobs):
     save_best: bool = False
     """Saves and keeps the best step, which export and serving then use."""
     early_stopping_patience: Count | None = None
-    """Training ends after so many evaluations without a better one."""
+    """Training ends after this many evaluations without a better one."""
     use_ema: bool = True
     """Whether the moving average of the weights is used, where training kept one."""
 

@@ -17,11 +17,11 @@ class Sampling(Knobs):
     max_new_tokens: Natural = 256
     """The most tokens to generate for a prompt."""
     min_new_tokens: Natural = 0
-    """No EOS is chosen before so many tokens."""
+    """No EOS is chosen before this many tokens."""
     temperature: Annotated[float, Range(0, 1e6)] = 0.0
     """Divides the logits before sampling. 0 takes the likeliest token."""
     top_k: Annotated[int, Range(0, 2**30)] | None = None
-    """Samples among so many of the likeliest tokens."""
+    """Samples among this many of the likeliest tokens."""
     top_p: Annotated[float, Range(above=0, most=1)] | None = None
     """Samples among the likeliest tokens that together have this probability."""
     min_p: Annotated[float, Range(0, 1)] = 0.0
@@ -49,7 +49,7 @@ class Sampling(Knobs):
     prompt_logprobs: bool = False
     """Adds each prompt token's log-probability to the output."""
     top_logprobs: Annotated[int, Range(0, MAX_TOP_LOGPROBS)] = 0
-    """Adds so many of the likeliest tokens in each place."""
+    """Adds this many of the likeliest tokens in each place."""
     num_samples: Annotated[int, Range(1, 1024)] = 1
     """Outputs for each prompt."""
     num_beams: Annotated[int, Range(1, MAX_TOP_LOGPROBS // 2)] = 1
@@ -134,7 +134,7 @@ class EngineSettings(Knobs):
     prefix_cache: bool = True
     """Lets prompts that start alike share pages."""
     speculative_tokens: Annotated[int, Range(0, 16)] = 0
-    """Drafts so many tokens from earlier text. The output is unchanged."""
+    """Drafts this many tokens from earlier text. The output is unchanged."""
 
 
 def values_of(knobs: type[Knobs], holder: Knobs) -> Mapping[str, Any]:

@@ -61,7 +61,7 @@ class Group:
     nodes: int
     processes_per_node: int
     slices: int = 1
-    """Of TPUs, each with so many `nodes`."""
+    """Of TPUs, each with this many `nodes`."""
 
 
 @dataclasses.dataclass(frozen=True)

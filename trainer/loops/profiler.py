@@ -1,6 +1,7 @@
 """A trace of chosen training steps, for TensorBoard's profiler or Perfetto."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 from etils import epath
@@ -19,14 +20,16 @@ class Profiler(Hook):
         self._folder, self._is_on = folder, False
 
     def before_step(self, step: int, state: Tree) -> None:
-        if (step in self._steps) == self._is_on:
-            return
-        jax.block_until_ready(state)
-        if self._is_on:
-            self.close()
-        else:
+        if step in self._steps and not self._is_on:
+            jax.block_until_ready(state)
             jax.profiler.start_trace(str(self._folder))
             self._is_on = True
+
+    def after_step(self, step: int, metrics: Mapping[str, Any], state: Tree) -> None:
+        """The trace ends here, so that the last step's save and evaluation do not fill it."""
+        if self._is_on and step == self._steps[-1]:
+            jax.block_until_ready(state)
+            self.close()
 
     def close(self) -> None:
         if self._is_on:

@@ -56,7 +56,7 @@ class JobPlan:
         self._settings = EngineSettings(**values_of(EngineSettings, experiment))
 
     def step_within(self, memory: int) -> StepPlan:
-        """What training would choose on devices with so many bytes."""
+        """What training would choose on devices with this many bytes."""
         self.backend.memory, self.session.task.model = memory, self.model
         weights = {"weights": bytes_on_a_device(self.session.layout)}
         if self.data is None:

@@ -148,6 +148,8 @@ def test_a_grid_is_pruned_ranked_and_resumed(capsys):
     assert checkpoint_path("job/trial_003", 6).exists()
 
 
-def test_chosen_steps_are_profiled():
-    meshloop.train_and_evaluate(Own, "job", runtime={"profile_steps": [2, 3]})
+def test_chosen_steps_are_profiled_without_the_evaluation_after_them(capsys):
+    meshloop.train_and_evaluate(Own, "job", eval_on_test=True, runtime={"profile_steps": [5, 6]})
+    told = capsys.readouterr().err
+    assert told.index("Wrote a profile") < told.index("eval test")
     assert list(pathlib.Path("job").glob("summaries/train/plugins/profile/*/*.xplane.pb"))
