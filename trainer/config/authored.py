@@ -4,12 +4,12 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-_PACKAGE = __name__.partition(".")[0]
+from ..core.code import PACKAGE
 
 
 def authored_classes(cls: type) -> list[type]:
     """`cls` and its bases, without meshloop's own."""
-    return [base for base in cls.__mro__[:-1] if base.__module__.split(".")[0] != _PACKAGE]
+    return [base for base in cls.__mro__[:-1] if base.__module__.split(".")[0] != PACKAGE]
 
 
 def names_read_by(classes: list[type], without: str = "") -> set[str]:
