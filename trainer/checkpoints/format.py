@@ -33,6 +33,10 @@ class Damaged(RunError):
         super().__init__(f"The checkpoint {path} is damaged: {fault}.")
 
 
+class StorageError(RunError):
+    """A checkpoint could not be written or read, through no fault of the experiment."""
+
+
 class Origin(NamedTuple):
     """What the restore flags said when a line of training started."""
 
@@ -87,12 +91,12 @@ def list_steps(root: epath.Path) -> list[int]:
 
 def write_manifest(folder: epath.Path, manifest: Manifest) -> None:
     content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
-    files.write_json(folder / MANIFEST, {**content, "checksum": files.digest(content)})
+    files.write_checked_json(folder / MANIFEST, content)
 
 
 def read_manifest(folder: epath.Path) -> Manifest:
-    content = files.read_json(folder / MANIFEST)
-    if not isinstance(content, dict) or content.pop("checksum", None) != files.digest(content):
+    content = files.read_checked_json(folder / MANIFEST, needs_checksum=True)
+    if not content:
         raise Damaged(folder, f"{MANIFEST} is missing or altered")
     version = content.pop("format_version")
     if version != FORMAT_VERSION:

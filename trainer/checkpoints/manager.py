@@ -12,7 +12,6 @@ import jax
 from etils import epath
 
 from ..core import files
-from ..core.errors import RunError
 from . import format, store
 from .reader import Exchange
 from .retention import Retention
@@ -36,6 +35,7 @@ class Checkpointer:
         self._orbax: Any = None
         self._stack = contextlib.ExitStack()
         self._plain_root = self._stack.enter_context(store.plain_name(root))
+        store.hide_tracebacks()
         self._worker = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
         self._pending: concurrent.futures.Future[None] | None = None
 
@@ -152,6 +152,6 @@ def _saving(step: int) -> Iterator[None]:
         yield
     except Exception as error:  # Orbax and TensorStore raise a plain Exception for a full disk.
         cause = str(error).partition(" [")[0]
-        raise RunError(
+        raise format.StorageError(
             f"Saving step {step} failed: {cause}\nEarlier checkpoints are intact."
         ) from error

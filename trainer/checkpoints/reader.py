@@ -1,8 +1,9 @@
 """Opens a checkpoint, and restores any of its arrays into any sharding."""
 
 import collections
+import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -24,11 +25,14 @@ class Checkpoint:
         self.path = path
         self.manifest = format.read_manifest(path)
         self.step = self.manifest.step
+        self._verified: dict[str, object] = {}
+        """The size and time of each file that this process has verified."""
 
     def verify(self, exchange: Exchange, only: Sequence[str] = ()) -> None:
         """Raises `Damaged` in every process if any file differs. They share the reading."""
         expected = self.manifest.checksums
         share = sorted(only or expected)[jax.process_index() :: jax.process_count()]
+        self._verified |= {name: self._size_and_time(name) for name in share}
         found = format.checksums(self.path, share)
         faults = [
             f"{name} is {'missing' if found[name] == 'missing' else 'altered'}"
@@ -40,7 +44,8 @@ class Checkpoint:
                 raise format.Damaged(self.path, faults_of_a_process[0])
 
     def assets(self) -> dict[str, Any]:
-        return files.read_json(self.path / format.ASSETS)
+        with self._still_as_verified():
+            return files.read_json(self.path / format.ASSETS)
 
     def holds(self, name: str, array: Any) -> bool:
         return self.manifest.arrays.get(name) == [list(array.shape), str(array.dtype)]
@@ -60,6 +65,7 @@ class Checkpoint:
         restore_args = ocp.checkpoint_utils.construct_restore_args(item)
         args = ocp.args.PyTreeRestore(item, restore_args=restore_args, partial_restore=True)
         with (
+            self._still_as_verified(),
             store.readable(self.path) as state,
             ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as orbax,
         ):
@@ -82,6 +88,27 @@ class Checkpoint:
         except Exception as error:  # Orbax raises nothing more specific.
             reason = str(error).partition("\n")[0]
             raise format.Damaged(self.path, f"it does not open ({reason:.200})") from None
+
+    @contextlib.contextmanager
+    def _still_as_verified(self) -> Iterator[None]:
+        """Files are verified first and read later. A change in between would go unnoticed."""
+        try:
+            yield
+        finally:
+            for name, before in self._verified.items():
+                if self._size_and_time(name) != before:
+                    # Not `Damaged`, after which a caller goes on: only this process knows of it.
+                    raise format.StorageError(
+                        f"{self.path / name} changed while it was being read. Try again."
+                    )
+
+    def _size_and_time(self, name: str) -> tuple[int, int] | None:
+        """None for a missing file, and in a bucket."""
+        with contextlib.suppress(FileNotFoundError):
+            if not files.is_remote(self.path):
+                status = os.stat(self.path / name)
+                return status.st_size, status.st_mtime_ns
+        return None
 
 
 def locate(path: str) -> tuple[epath.Path, int | None]:

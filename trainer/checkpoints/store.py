@@ -6,9 +6,12 @@ takes a backslash for a slash.
 """
 
 import contextlib
+import functools
+import logging
 import math
 import os
 import pathlib
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -79,6 +82,24 @@ def check_opens(state: epath.Path, arrays: Mapping[str, list[Any]]) -> None:
             raise OSError(f"{name} cannot be found in what was written.")
     smallest = min(arrays, key=lambda name: math.prod(arrays[name][0]) or math.inf)
     tensorstore.open({"driver": "zarr"}, kvstore=store / f"{smallest}/").result().read().result()
+
+
+@functools.cache
+def hide_tracebacks() -> None:
+    """Orbax raises the error of a failed save to us, but its threads also print it, in hundreds of
+    lines. Some do so after the save has ended, so this holds for the rest of the process."""
+    show = sys.unraisablehook
+
+    def show_unless_late(report: Any) -> None:
+        # TensorStore reports each write that ends after Orbax has given up on it.
+        where = report.exc_traceback
+        if not (where and where.tb_frame.f_code.co_name == "call_soon_threadsafe"):
+            show(report)
+
+    sys.unraisablehook = show_unless_late
+    logging.getLogger("absl").addFilter(
+        lambda record: record.levelno < logging.ERROR or "/orbax/" not in record.pathname
+    )
 
 
 def _open(folder: epath.Path, context: Any) -> Any:

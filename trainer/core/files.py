@@ -1,7 +1,9 @@
 """Small file operations that local folders and buckets share."""
 
 import contextlib
+import fcntl
 import fnmatch
+import glob
 import hashlib
 import importlib.util
 import json
@@ -94,6 +96,35 @@ def draft_of(path: os.PathLike[str]) -> Iterator[pathlib.Path]:
         _drafts.discard(draft)
 
 
+@contextlib.contextmanager
+def atomic_folder(path: pathlib.Path) -> Iterator[pathlib.Path]:
+    """A local folder to fill, which appears at `path` whole. It replaces only an empty one."""
+    for other in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.tmp"):
+        # A killed process leaves its draft behind. A live one locks it before it writes there.
+        with contextlib.suppress(OSError):
+            if any(other.iterdir()):
+                with _flocked(other):
+                    remove(other)
+    with draft_of(path) as draft, contextlib.ExitStack() as stack:
+        draft.mkdir()
+        with contextlib.suppress(OSError):  # Where folders cannot be locked, none is removed.
+            stack.enter_context(_flocked(draft))
+        yield draft
+        for written in (*draft.iterdir(), draft):
+            make_durable(written)
+        os.replace(draft, path)
+
+
+@contextlib.contextmanager
+def _flocked(folder: pathlib.Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def remove_drafts() -> None:
     """For a process that is about to exit without unwinding."""
     for draft in list(_drafts):
@@ -147,6 +178,21 @@ def read_json(path: epath.Path) -> Any:
         return json.loads(path.read_bytes())
     except FileNotFoundError, ValueError:
         return None
+
+
+def write_checked_json(path: epath.Path, content: dict[str, Any], durable: bool = True) -> None:
+    """With a checksum, since a flipped bit often leaves valid JSON."""
+    write_json(path, content | {"checksum": digest(content)}, durable)
+
+
+def read_checked_json(path: epath.Path, needs_checksum: bool = False) -> dict[str, Any]:
+    """Empty if the file is absent or altered. Earlier versions wrote some without a checksum."""
+    content = read_json(path)
+    if not isinstance(content, dict):
+        return {}
+    if "checksum" not in content:
+        return {} if needs_checksum else content
+    return content if content.pop("checksum") == digest(content) else {}
 
 
 def json_line(record: dict[str, Any]) -> bytes:

@@ -80,19 +80,19 @@ class Job:
                         "finished": self.training_finished(),
                         "failure": reason.partition("\n")[0],
                     }
-                    files.write_json(self.status / "training.json", mark)
+                    files.write_checked_json(self.status / "training.json", mark)
             raise
 
-    def trainer_heartbeat(self) -> Any:
+    def trainer_heartbeat(self) -> dict[str, Any]:
         """Changes for as long as a trainer lives."""
-        return files.read_json(self.status / "trainer.json")
+        return files.read_checked_json(self.status / "trainer.json")
 
     def mark_training(self, finished: bool) -> None:
-        files.write_json(self.status / "training.json", {"finished": finished})
+        files.write_checked_json(self.status / "training.json", {"finished": finished})
 
     def training_finished(self) -> bool | None:
         """None if no trainer has said."""
-        return (files.read_json(self.status / "training.json") or {}).get("finished")
+        return files.read_checked_json(self.status / "training.json").get("finished")
 
     @contextlib.contextmanager
     def followed(self, last_read: Callable[[], int]) -> Iterator[None]:
@@ -107,7 +107,7 @@ class Job:
 
     def is_awaited(self, step: int) -> bool:
         followers = [
-            files.read_json(path) for path in files.matching(self.status, "follower-*.json")
+            files.read_checked_json(path) for path in files.matching(self.status, "follower-*.json")
         ]
         recent = time.time() - _FOLLOWER_SILENCE_SECONDS
         return any(f and f["time"] > recent and f["last_read"] < step for f in followers)
@@ -124,7 +124,7 @@ class Job:
         # A full or read-only disk is for the real work to report.
         with contextlib.suppress(OSError):
             sender = {"host": socket.gethostname(), "pid": os.getpid(), "time": time.time()}
-            files.write_json(path, sender | content, durable=False)
+            files.write_checked_json(path, sender | content, durable=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

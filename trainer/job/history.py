@@ -31,8 +31,13 @@ def last_row(folder: epath.Path) -> dict[str, Any]:
 
 
 def _whole_rows(lines: list[bytes]) -> list[dict[str, Any]]:
-    """A line that a crash cut short is left out."""
-    return [json.loads(line) for line in lines if line.endswith(b"}\n")]
+    """A line that a crash cut short, or that damage made unreadable, is left out."""
+    rows = []
+    for line in lines:
+        with contextlib.suppress(ValueError):
+            if line.endswith(b"}\n") and isinstance((row := json.loads(line)).get("step"), int):
+                rows.append(row)
+    return rows
 
 
 def summary_folders(job: epath.Path) -> dict[str, epath.Path]:

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import json
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -66,6 +67,7 @@ class Pass(abc.ABC):
             if waited and not replaces_a_rival:
                 processes.on_leader(lambda: self._refuse_to_replace(weights))
             receipt = self._receipts / f"{weights.step}.json"
+            processes.on_leader(lambda: self._remove_misnumbered_row(weights.step))
             processes.on_leader(lambda: receipt.unlink(missing_ok=True))
             started = time.monotonic()
             row = {"step": weights.step, **self.compute(weights, check_stop)}
@@ -73,7 +75,8 @@ class Pass(abc.ABC):
             self.summaries.replace(row)
             processes.exchange("main")
             if processes.is_leader():
-                files.write_json(receipt, self._receipt(weights) | {"seconds": seconds})
+                facts = {"metrics": json.loads(files.json_line(row)), "seconds": seconds}
+                files.write_checked_json(receipt, self._receipt(weights) | facts)
             self.show(row)
             return row
 
@@ -88,8 +91,8 @@ class Pass(abc.ABC):
                 step
             ):
                 return None
-            rows = read_rows(self._summaries_folder)
-            return next((row for row in rows if row["step"] == step), None)
+            row = receipt["metrics"]
+            return row if row in read_rows(self._summaries_folder) else None
 
         return processes.on_leader(look)
 
@@ -174,6 +177,16 @@ class Pass(abc.ABC):
                 "--restore_checkpoint_dir, or run it again to replace that."
             )
 
+    def _remove_misnumbered_row(self, step: int) -> None:
+        """If damage has changed a row's step, the new row would not replace it."""
+        stored = self._read_receipt(step).get("metrics")
+        if not stored or stored in (rows := read_rows(self._summaries_folder)):
+            return
+        for row in rows:
+            is_alike = row | {"step": step} == stored
+            if is_alike and row != self._read_receipt(row["step"]).get("metrics"):
+                self.summaries.remove(row)
+
     def _stamp(self, weights_id: str) -> str:
         return files.digest(weights_id, self.provenance.settings, self.provenance.devices)
 
@@ -186,7 +199,7 @@ class Pass(abc.ABC):
         }
 
     def _read_receipt(self, step: int) -> Record:
-        return files.read_json(self._receipts / f"{step}.json") or {}
+        return files.read_checked_json(self._receipts / f"{step}.json")
 
     def _sums(self, step: int) -> dict[str, str]:
         paths = (path for path in self.outputs_of(step) if path.exists())
@@ -196,6 +209,10 @@ class Pass(abc.ABC):
 def comparable_evaluations(job: Job, dataset: str) -> list[Record]:
     """A dataset's rows of metrics that were computed as the last one was."""
     rows = read_rows(job.summaries / f"eval_test_{dataset}")
-    receipts = [files.read_json(job.status / f"eval_{dataset}/{row['step']}.json") for row in rows]
-    settings = [(receipt or {}).get("settings") for receipt in receipts]
-    return [row for row, own in zip(rows, settings, strict=True) if own == settings[-1]]
+    folder = job.status / f"eval_{dataset}"
+    receipts = [files.read_checked_json(folder / f"{row['step']}.json") for row in rows]
+    return [
+        receipt.get("metrics", row)  # A receipt has a checksum, and a row has none.
+        for row, receipt in zip(rows, receipts, strict=True)
+        if receipt.get("settings") == receipts[-1].get("settings")
+    ]

@@ -42,6 +42,10 @@ class Summaries:
                 rows[:] = [*(old for old in rows if old["step"] != row["step"]), row]
             self._scalars(row)
 
+    def remove(self, row: Record) -> None:
+        with _rewriting(self._folder) as rows:
+            rows[:] = [old for old in rows if old != row]
+
     def text(self, tag: str, text: str, step: int) -> None:
         if self._has_events:
             self._events.text(tag, text, step)

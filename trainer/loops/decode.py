@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jax
 from etils import epath
 
-from ..core import console, files
+from ..core import console
 from ..core.errors import UserError
 from ..core.protocols import Dataset, Record
 from ..data.text.answers import graded
@@ -65,7 +65,7 @@ class Decoding(Pass):
                     check_stop()
         seconds = time.monotonic() - started
         if draft:
-            files.publish(draft.path, path)
+            draft.publish()
         shares = processes.exchange(
             "main", _tally(path) | {"generated": generated} if writes else {}
         )

@@ -55,10 +55,8 @@ class Inference(Pass):
         collections.deque(rows, maxlen=0)
         seconds = time.monotonic() - started
         count = processes.on_leader(lambda: draft.rows if draft else 0)
-        if draft and self._suffix == "parquet":
-            _write_parquet(draft.path, path)
-        elif draft:
-            files.publish(draft.path, path)
+        if draft:
+            draft.publish(_write_parquet if self._suffix == "parquet" else files.publish)
         return {"examples": count, "examples_per_second": (count - done) / seconds}
 
     def show(self, row: Record) -> None:
@@ -153,4 +151,3 @@ def _write_parquet(draft: pathlib.Path, path: epath.Path) -> None:
                 out.write_table(table)
     except pyarrow.ArrowException as error:
         raise UserError(f"The records do not fit Parquet's columns: {error}. Use jsonl.") from None
-    draft.unlink()

@@ -1,15 +1,17 @@
 """The `export` mode."""
 
-import os
+import contextlib
 import pathlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
+import safetensors
 
 from ..config.experiment import Experiment
 from ..core import console, files, trees
-from ..core.errors import UserError
+from ..core.errors import RunError, UserError
 from ..core.protocols import Record, Tree
 from ..hub import export as hub
 from ..hub.card import write_card
@@ -73,8 +75,7 @@ def export(
             "published ones. Only a merged export is the model that was evaluated."
         )
 
-    with files.draft_of(target) as draft:
-        draft.mkdir()
+    with _writing(target) as draft:
         model = draft, task.model, named, task.tokenizer
         if adapter and base:
             hub.write_adapter(*model, base, dtype)
@@ -83,14 +84,22 @@ def export(
         name, base_name = session.experiment.qualified_name(), base.name if base else None
         settings, results = _account(session, launch, weights.step)
         write_card(draft, name, base_name, adapter, is_classifier, weights.step, settings, results)
-        _require_empty(target)  # Another export may have finished meanwhile.
-        os.replace(draft, target)
     console.say(f"Exported step {weights.step} to {target}")
     if base and dtype != "float32" and weights.step and not task.model.config.lora_rank:
         least = float(jax.numpy.finfo(dtype).eps) / 2
         console.say(
             f"In {dtype}, a weight that tuning moved by under {least:.2%} may be as it was."
         )
+
+
+@contextlib.contextmanager
+def _writing(target: pathlib.Path) -> Iterator[pathlib.Path]:
+    try:
+        with files.atomic_folder(target) as draft:
+            yield draft
+    except (OSError, safetensors.SafetensorError) as error:
+        _require_empty(target)  # Another export may have finished meanwhile.
+        raise RunError(f"Cannot write {target}: {error}") from None
 
 
 def _is_over(base: HubWeights, session: Session, params: Tree) -> bool:

@@ -20,10 +20,10 @@ _SILENCE_SECONDS = 60
 def status(name: epath.PathLike, as_json: bool) -> Record:
     job = history.existing_job(name)
     manifest, folders = history.newest_manifest(job), history.summary_folders(job)
-    mark = files.read_json(job / "status/training.json") or {}
-    beat = files.read_json(job / "status/trainer.json") or {}
+    mark = files.read_checked_json(job / "status/training.json")
+    beat = files.read_checked_json(job / "status/trainer.json")
     last = {name: row for name, folder in folders.items() if (row := history.last_row(folder))}
-    state, reason = _state(mark, beat, bool(manifest))
+    state, reason = _state(mark, beat, manifest)
     reached = [manifest.step if manifest else 0, last.get("train", {}).get("step", 0)]
     progress = beat if state == "running" else {}
     facts = {
@@ -42,13 +42,15 @@ def status(name: epath.PathLike, as_json: bool) -> Record:
     return facts
 
 
-def _state(mark: Record, beat: Record, has_checkpoint: bool) -> tuple[str, str | None]:
+def _state(mark: Record, beat: Record, manifest: format.Manifest | None) -> tuple[str, str | None]:
     is_heard = beat and not beat.get("ended") and time.time() - beat["time"] < _SILENCE_SECONDS
     if is_heard and (beat["host"] != socket.gethostname() or _is_alive(beat["pid"])):
         return "running", None
     if "failure" in mark:
         return "failed", mark["failure"]
-    if mark.get("finished", not beat or has_checkpoint):  # A job that only evaluates has no mark.
+    # A job that only evaluates has no mark. Nor has a copy of checkpoints, or a damaged job.
+    is_at_the_end = manifest and manifest.step >= manifest.knobs.get("num_train_steps", 0)
+    if mark.get("finished", is_at_the_end if manifest else not beat):
         return "finished", None
     if beat.get("ended") is False:
         return "failed", "The trainer ended without saving; it may have been killed."

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import statistics
 import time
@@ -10,6 +11,7 @@ from typing import Any
 
 import jax
 
+from ..checkpoints.format import StorageError
 from ..config.experiment import Experiment
 from ..core import console, files
 from ..core.errors import Preempted, RunError, UserError, unknown
@@ -49,6 +51,8 @@ class Sweep:
     def __init__(self, experiment: Experiment, launch: Launch, prune: bool) -> None:
         self._experiment, self._launch, self._prunes = experiment, launch, prune
         self._path = launch.job.folder / "sweep.json"
+        # Only this file says which folder has which knobs, so there is a copy.
+        self._copy = launch.job.status / "sweep.json"
         self._sign = 1 if experiment.best_mode == "min" else -1
         evaluation = split_datasets(experiment)[1]
         self._dataset = evaluation[0].name if evaluation else None
@@ -92,7 +96,7 @@ class Sweep:
             job=job,
             started_at=time.time(),
             eval_on_test=bool(self._dataset),
-            hooks=[_Pruner(self._dataset, self._consider_pruning)],
+            hooks=[_Pruner(self._dataset, functools.partial(self._consider_pruning, trial))],
         )
         trial.pop("error", None)
         best_step = None
@@ -102,7 +106,7 @@ class Sweep:
         except _Pruned:
             trial["state"] = "pruned"
             processes.on_leader(lambda: job.mark_training(finished=True))
-        except Preempted:
+        except Preempted, StorageError:  # Neither says anything about the trial.
             raise
         except RunError as error:
             trial |= {"state": "failed", "error": str(error)}
@@ -112,10 +116,11 @@ class Sweep:
         self._save()
         jax.clear_caches()
 
-    def _consider_pruning(self, row: Record) -> None:
-        """Stops a trial that is worse than the median of the finished ones at the same step."""
-        value = self._value(row)
-        curves = [self._curve(t) for t in self._trials if self._prunes and t["state"] == "done"]
+    def _consider_pruning(self, trial: Record, row: Record) -> None:
+        """Stops a trial that is worse than the median of the finished ones at the same step. One
+        that had finished is only redoing the steps of a damaged checkpoint."""
+        value, may_prune = self._value(row), self._prunes and trial["state"] != "done"
+        curves = [self._curve(t) for t in self._trials if may_prune and t["state"] == "done"]
         costs = [self._sign * v for c in curves if (v := c.get(row["step"])) is not None]
         is_worse = value is None or not self._sign * value <= statistics.median(costs or [0])
         if len(costs) >= _TRIALS_BEFORE_PRUNING and is_worse:
@@ -150,7 +155,7 @@ class Sweep:
         return trial
 
     def _load(self) -> None:
-        stored = processes.on_leader(lambda: files.read_json(self._path)) or {"trials": []}
+        stored = processes.on_leader(self._read)
         self._trials: list[Record] = stored["trials"]
         if (
             any(trial["state"] != "failed" for trial in self._trials)
@@ -161,9 +166,27 @@ class Sweep:
                 "Use another --job_log_dir."
             )
 
+    def _read(self) -> Record:
+        if stored := files.read_checked_json(self._path):
+            return stored
+        if stored := files.read_checked_json(self._copy):
+            console.say(f"{self._path} is missing or altered, so its copy is used.")
+            return stored
+        if files.matching(self._path.parent, "trial_*"):
+            raise UserError(
+                f"{self._path} is missing or altered, so the knobs of the trials beside it are "
+                "unknown. Use another --job_log_dir."
+            )
+        return {"trials": []}
+
     def _save(self) -> None:
         content = {"fixed": self._fixed, "trials": self._trials}
-        processes.on_leader(lambda: files.write_json(self._path, content))
+
+        def write() -> None:
+            files.write_checked_json(self._copy, content)
+            files.write_checked_json(self._path, content)
+
+        processes.on_leader(write)
 
     def _show(self, ranked: list[Record]) -> None:
         knobs = list(dict.fromkeys(name for trial in ranked for name in trial["knobs"]))
