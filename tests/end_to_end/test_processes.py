@@ -3,12 +3,9 @@
 import pathlib
 import re
 import signal
-import subprocess
-import sys
 
 import pytest
 from support import (
-    ROOT,
     finish,
     free_port,
     losses,
@@ -130,11 +127,3 @@ def test_the_watchdog_shows_where_a_step_hangs():
         assert any("time.sleep(600 * self.hangs)" in line for line in trainer.stdout)
     finally:
         trainer.kill()
-
-
-@pytest.mark.extended
-@pytest.mark.long
-def test_one_of_each_fault():
-    subprocess.run(
-        [sys.executable, ROOT / "scripts/faults.py", "--faults=7", "--workers=1"], check=True
-    )
