@@ -36,7 +36,9 @@ class PeerMonitor:
             raise RunError(f"The processes cannot reach {place.host}: {error}.") from None
         for peer in self._peers:
             peer[0].settimeout(None)
-            threading.Thread(target=self._listen, args=peer, name="lifeline", daemon=True).start()
+            threading.Thread(
+                target=self._listen, args=peer, name="peer_monitor", daemon=True
+            ).start()
 
     def tell(self, news: News, besides: socket.socket | None = None) -> None:
         with self._sending:

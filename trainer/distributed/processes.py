@@ -46,7 +46,7 @@ def connect(place: Place | None, runtime: ConfigDict) -> None:
             heartbeat_timeout_seconds=runtime.heartbeat_timeout_seconds,
             shutdown_timeout_seconds=30,
         )
-        _monitor = PeerMonitor(place, functools.partial(exchange, "lifeline"), _hear)
+        _monitor = PeerMonitor(place, functools.partial(exchange, "peer_monitor"), _hear)
         atexit.register(_finish)
     if jax.process_count() > 1 and not _monitor:
         raise UserError(

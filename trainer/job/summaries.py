@@ -61,9 +61,8 @@ class Summaries:
 
     @functools.cached_property
     def _events(self) -> Any:
-        with imports.hidden(
-            "torch"
-        ):  # tensorboardX would load it: a second, and 200 MB, for nothing.
+        # tensorboardX would load PyTorch: a second, and 200 MB, for nothing.
+        with imports.hidden("torch"):
             from .events import Events
 
         return Events(self._folder, self._first_step)

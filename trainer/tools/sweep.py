@@ -19,10 +19,10 @@ from ..core.hook import Hook
 from ..core.protocols import Record
 from ..distributed import processes
 from ..job.folder import Job, Launch
+from ..job.history import read_rows
 from ..job.passes import comparable_evaluations
 from ..job.resolve import as_stored
 from ..job.session import split_datasets
-from ..job.summaries import read_rows
 from ..loops.train import train_and_evaluate
 from .search import Space
 
