@@ -1,6 +1,6 @@
 """The knobs of models that give a text a label or a reward."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import fiddle as fdl
 
@@ -8,7 +8,8 @@ from ..trainer.config.knobs import Role
 from ..trainer.data.text.labelled import LabelledTexts
 from ..trainer.data.text.pairs import RewardPairs
 from ..trainer.hub import classifiers
-from ..trainer.models.classifier import classifier_of
+from ..trainer.layers.pooling import POOLING
+from ..trainer.models.classifier import ADDED, classifier_of
 from ..trainer.tasks.classification import Classification
 from ..trainer.tasks.preference import BradleyTerry
 from .post_training import Grouped
@@ -16,6 +17,8 @@ from .post_training import Grouped
 
 class _WithHead(Grouped):
     """Goes before `hf.Finetune` in a class's bases."""
+
+    pretrained_kinds: ClassVar[tuple[str, ...]] = ("a decoder", "an encoder")
 
     def label_names(self) -> fdl.Config | tuple[str, ...]:
         raise NotImplementedError
@@ -25,8 +28,10 @@ class _WithHead(Grouped):
         fdl.update_callable(task.model, classifier_of(fdl.get_callable(task.model)))
         task.model.labels = task.pretrained.labels = self.label_names()
         task.model.pad_id = self._pad_id
+        del task.model.config.pooling
+        task.learner.freeze = [pattern for pattern in task.learner.freeze if pattern != POOLING]
         if task.learner.train_only:
-            task.learner.train_also += ["^head$"]
+            task.learner.train_also += [ADDED]
         return task
 
     def decoder_datasets(self) -> list[fdl.Config]:

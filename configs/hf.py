@@ -1,19 +1,26 @@
 """Published models, from the Hugging Face hub or a folder."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import fiddle as fdl
 
 from ..registry import register
 from ..trainer.config.knobs import Role
-from ..trainer.config.values import NonNegative
+from ..trainer.config.values import NonNegative, Range
 from ..trainer.core.errors import UserError
+from ..trainer.data.text.embedding import EmbeddedText
+from ..trainer.data.text.masked import MaskedText
+from ..trainer.data.text.source_target import SourcesAndTargets
 from ..trainer.hub import assets
 from ..trainer.hub.load import HubWeights
+from ..trainer.layers.pooling import POOLING
 from ..trainer.models.config import Architecture
+from ..trainer.models.encoder import Encoder
+from ..trainer.models.encoder_decoder import EncoderDecoder, EncoderDecoderArchitecture
+from ..trainer.tasks.target_prediction import TargetPrediction
 from .classifiers import Classifying, RewardModelling
 from .language_model import LanguageModel
-from .post_training import Distilling, PreferenceTuning, RewardTuning
+from .post_training import Distilling, PreferenceTuning, RewardTuning, WithObjective
 
 
 @register
@@ -25,6 +32,11 @@ class Finetune(LanguageModel):
     tokenizer = None
     learning_rate: NonNegative | None = None  # type: ignore[assignment]
     """The rate at its peak. None is 3e-5, or 5e-4 with LoRA and 1e-2 with a prefix."""
+
+    mask_fraction: Annotated[float, Range(above=0, most=1), Role.DATA] = 0.15
+    """The share of tokens that an encoder is to predict."""
+
+    pretrained_kinds: ClassVar[tuple[str, ...]] = ("a decoder", "an encoder", "an encoder-decoder")
 
     batch_size = 8
     num_train_steps = 1000
@@ -74,8 +86,48 @@ class Finetune(LanguageModel):
             assets.pretrained_tokenizer, self.weights(), self.assets, self._tokenizer_changes
         )
 
+    @property
+    def _kind(self) -> str:
+        model = self._source.family.decoder
+        kinds = {Encoder: "an encoder", EncoderDecoder: "an encoder-decoder"}
+        kind = next((name for base, name in kinds.items() if issubclass(model, base)), "a decoder")
+        if kind not in self.pretrained_kinds:
+            raise UserError(
+                f"{self.pretrained} is {kind}, and {self.qualified_name()} takes "
+                f"{' or '.join(self.pretrained_kinds)}."
+            )
+        return kind
+
+    def text_dataset(self, name: str, knob: str, is_training: bool = False) -> fdl.Config:
+        config, kind = super().text_dataset(name, knob, is_training), self._kind
+        if isinstance(self, WithObjective):  # It has rows of its own.
+            return config
+        if isinstance(arch := self.arch, EncoderDecoderArchitecture):
+            if self.token_dtype != Finetune.token_dtype:
+                raise UserError("token_dtype has no effect: an encoder-decoder takes rows of text.")
+            del config.vocab_size, config.token_dtype
+            fdl.update_callable(config, SourcesAndTargets)
+            config.start_token = arch.start_token
+        elif kind == "an encoder" or self._source.sentence_modules:
+            fdl.update_callable(config, MaskedText if kind == "an encoder" else EmbeddedText)
+            sources = self.weights(), self._fitted_arch, self.seq_len
+            config.settings = fdl.Config(assets.text_settings, *sources)
+            if kind == "an encoder":
+                config.mask_fraction = self.mask_fraction
+        return config
+
     def task(self) -> fdl.Config:
-        task = super().task()
+        task, kind = super().task(), self._kind
+        has_masks = kind == "an encoder" and not isinstance(self, WithObjective)
+        if self.mask_fraction != Finetune.mask_fraction and not has_masks:
+            raise UserError("mask_fraction has no effect: only an encoder's own loss masks tokens.")
+        if kind == "an encoder-decoder":
+            if self.prefix_length:
+                raise UserError("prefix_length is not implemented for an encoder-decoder.")
+            task.objective = fdl.Config(TargetPrediction)
+        task.model.config.pooling = fdl.Config(assets.pooling_of, self.weights())
+        if (modules := self._source.sentence_modules) and modules.tensors():
+            task.learner.freeze += [POOLING]
         task.pretrained = fdl.copy_with(self.weights(), tokenizer=self.tokenizer_config())
         fdl.update_callable(task.model, self._source.family.decoder)
         if self.learning_rate is None:

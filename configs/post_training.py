@@ -24,6 +24,8 @@ from .language_model import LanguageModel
 class WithObjective(LanguageModel):
     """The loss is that of `objective`."""
 
+    pretrained_kinds: ClassVar[tuple[str, ...]] = ("a decoder",)
+
     def objective(self) -> fdl.Config:
         """The config of a `meshloop.objectives.Objective`."""
         raise NotImplementedError

@@ -82,6 +82,10 @@ class Dataset(abc.ABC):
         """The same examples, with no two in one row."""
         return self
 
+    def for_method(self, method: str) -> Dataset:
+        """What `infer` feeds to that method of the model."""
+        return self.for_inference()
+
     def first_row_of(self, example: int) -> int:
         return example
 

@@ -26,7 +26,7 @@ _WITHOUT_EFFECT |= {"peft_version", "megatron_core", "qalora_group_size", "runti
 _WITHOUT_EFFECT |= {"ensure_weight_tying", "eva_config"}
 _ALLOWED = {
     "peft_type": ("LORA",),
-    "task_type": ("CAUSAL_LM", "SEQ_CLS"),
+    "task_type": ("CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION", "SEQ_CLS"),
     "bias": ("none",),
     "revision": ("main",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),  # Others change the base model.
@@ -97,15 +97,20 @@ class Adapter:
         """Those of a classifier's adapter, which holds the whole head."""
         if self.config.get("task_type") != "SEQ_CLS":
             return []
-        if (head := self._read().get(heads.HEAD.name)) is None:
+        if (head := self._read().get(self.family.classifier[0].name)) is None:
             raise UserError(f"The adapter {self.name} is a classifier's, but has no head.")
         return heads.labels_of_adapter(self.name, len(head))
 
-    def head(self, wanted: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        [name], head = heads.HEAD.weights, self._read()[heads.HEAD.name]
-        if head.shape != wanted[name].shape:
-            raise UserError(f"The head of the adapter {self.name} does not fit its labels.")
-        return {name: head}
+    def head(self, wanted: Mapping[str, Any], with_classifier: bool) -> dict[str, np.ndarray]:
+        """A classifier's own weights. The pooler may be left to the base model."""
+        if not self.labels:
+            return {}
+        stored, family = self._read(), self.family
+        tensors = [t for t in family.pooler if t.name in stored]
+        for tensor in (tensors := [*tensors, *family.classifier * with_classifier]):
+            if np.shape(stored.get(tensor.name, 0)) != wanted[tensor.weights[0]].shape:
+                raise UserError(f"The head of the adapter {self.name} does not fit its labels.")
+        return {tensor.weights[0]: stored[tensor.name] for tensor in tensors}
 
     def summary(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
         """The decoder's settings under which it has a place for each of the adapter's matrices."""
@@ -140,31 +145,28 @@ class Adapter:
         }
 
     def _read(self) -> dict[str, np.ndarray]:
-        import safetensors
-
-        try:
-            with safetensors.safe_open(self.path, "numpy") as file:
-                return {
-                    self.family.tensor_name(name.removeprefix("base_model.model.")): (
-                        file.get_tensor(name).astype(np.float32)
-                    )
-                    for name in file.keys()  # noqa: SIM118
-                }
-        except (OSError, safetensors.SafetensorError) as error:
-            raise UserError(f"Cannot read {self.path}: {error}") from None
+        with folder.open_weights(self.path) as file:
+            return {
+                self.family.tensor_name(name.removeprefix("base_model.model.")): (
+                    file.get_tensor(name).astype(np.float32)
+                )
+                for name in file.keys()  # noqa: SIM118
+            }
 
     def _pairs(
         self, tensors: Sequence[Tensor], stored: dict[str, np.ndarray], wanted: Any = None
     ) -> dict[str, tuple[np.ndarray, np.ndarray, float]]:
         """For each of our modules: A, B and their scale. Weights that the family fuses share A,
         and given the `wanted` shapes, each has its own rows of B."""
-        pairs, unused = {}, set(stored) - ({heads.HEAD.name} if self.labels else set())
+        whole = (*self.family.classifier, *self.family.pooler) if self.labels else ()
+        pairs, unused = {}, set(stored) - {tensor.name for tensor in whole}
         for tensor in tensors:
             theirs = tensor.name.removesuffix(".weight")
             names = f"{theirs}.lora_A.weight", f"{theirs}.lora_B.weight"
             if tensor.weights[0].endswith("embedding") and self.tokens:
                 unused.discard(theirs + ROWS)
-            if not (tensor.weights[0].endswith(".kernel") and stored.keys() >= set(names)):
+            is_adaptable = re.fullmatch(r"layer_.*\.kernel", tensor.weights[0])
+            if not (is_adaptable and stored.keys() >= set(names)):
                 continue
             unused -= set(names)
             down, up = stored[names[0]], stored[names[1]]
@@ -192,7 +194,8 @@ class Adapter:
     def _setting(self, key: str, exceptions: str, module: str) -> Any:
         patterns = self.config.get(exceptions) or {}
         renamed = (pair for pair in self.family.renamed if module.startswith(pair[1]))
-        names = [module, *(theirs + module.removeprefix(ours) for theirs, ours in renamed)]
+        names = [module, module.removeprefix(self.family.base_prefix)]
+        names += [theirs + module.removeprefix(ours) for theirs, ours in renamed]
         found = (
             value
             for pattern, value in patterns.items()

@@ -8,14 +8,17 @@ from ..core.errors import UserError
 from ..core.protocols import Assets
 from ..data.io.sources import Source
 from ..data.text import tokenizers
+from ..data.text.embedding import TextSettings
 from ..data.text.examples import all_text
 from ..data.text.tokenizers import Spec, Tokenizer
+from ..layers.pooling import Pooling
 from ..models.config import Architecture
 from ..models.families import table as families
 from ..models.families.common import HubConfig
 from . import adapter, additions, folder, quantized_files
 from . import tokenizer as hub_tokenizer
 from .load import HubWeights
+from .sentence_modules import SentenceModules
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,6 +127,10 @@ def pretrained_weights(
         base = config["base_model_name_or_path"] if config else name
         written = folder.read_config(base)
         quantized_files.check(written)
+        family = families.get_family(written.get("model_type"))
+        written = family.complete_config(written, lambda: folder.tensor_names(base))
+        if found := SentenceModules.read(name) or SentenceModules.read(base):
+            assets.values["sentence_modules"] = dataclasses.asdict(found)
         assets.values |= {"adapter_config": config} if config else {}
         assets.values |= {
             "resolved_config": families.resolve(written),
@@ -132,6 +139,7 @@ def pretrained_weights(
             or folder.read_generation_config(base),
         }
     written, config = assets.values["hub_config"], assets.values.get("adapter_config")
+    modules = assets.values.get("sentence_modules")
     return HubWeights(
         config["base_model_name_or_path"] if config else name,
         assets.remember("resolved_config", lambda: families.resolve(_as_trained(written))),
@@ -141,7 +149,19 @@ def pretrained_weights(
         config and adapter.Adapter(name, config, families.get_family(written["model_type"])),
         tokenizer.new_tokens if tokenizer else range(0),
         labels,
+        modules and SentenceModules(**modules),
     )
+
+
+def pooling_of(weights: HubWeights) -> Pooling:
+    return weights.sentence_modules.pooling() if weights.sentence_modules else Pooling()
+
+
+def text_settings(weights: HubWeights, arch: Architecture, seq_len: int | None) -> TextSettings:
+    """`seq_len` goes before the folder's limit on a text's length."""
+    modules = weights.sentence_modules
+    settings = modules.text_settings() if modules else TextSettings()
+    return settings._replace(longest=seq_len or min(settings.longest or arch.context, arch.context))
 
 
 def adapter_settings(weights: HubWeights, assets: Assets) -> dict[str, Any]:
@@ -189,7 +209,7 @@ def fitted(
     """Checks the architecture against its data. A table of positions keeps its first size."""
     size = vocabulary_size(tokenizer, architecture.vocab_size)
     architecture = dataclasses.replace(architecture, vocab_size=size)
-    if architecture.rope:
+    if not architecture.learns_positions:
         return dataclasses.replace(architecture, context=max(architecture.context, seq_len or 0))
     context = assets.remember("positions", lambda: architecture.context)
     if seq_len and seq_len > context:

@@ -16,17 +16,14 @@ def write_card(
     title: str,
     base: str | None,
     is_adapter: bool,
-    is_classifier: bool,
+    task: str,
     step: int,
     settings: Mapping[str, Any],
     results: Mapping[str, Mapping[str, Any]],
 ) -> None:
     """Names and values stand in code blocks, as JSON, so none is taken for markup."""
     facts: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers"}
-    facts |= {
-        "pipeline_tag": f"text-{'classification' if is_classifier else 'generation'}",
-        "tags": ["meshloop"],
-    }
+    facts |= {"pipeline_tag": task, "tags": ["meshloop"]}
     facts |= {"base_model": base} if base and not os.path.isabs(base) else {}
     about = {
         "model": title,

@@ -13,9 +13,11 @@ from ..data.text.tokenizers import HubTokenizer, Tokenizer
 from ..models import lora
 from ..models.classifier import Classifier
 from ..models.config import DecoderConfig
-from ..models.decoder import Decoder
+from ..models.encoder import Encoder
+from ..models.encoder_decoder import EncoderDecoder
 from ..models.families import table
-from ..models.families.common import Family
+from ..models.families.common import Family, Tensor
+from ..models.transformer import Transformer
 from . import heads
 from . import tokenizer as hub_tokenizer
 from .adapter import ROWS
@@ -28,7 +30,7 @@ _SHARD_BYTES = 5 * 10**9
 
 def write_model(
     folder: pathlib.Path,
-    model: Decoder,
+    model: Transformer,
     weights: dict[str, Any],
     tokenizer: Tokenizer | None,
     base: HubWeights | None,
@@ -47,11 +49,9 @@ def write_model(
         module = name.removesuffix(".bias")  # A bias that the family has and the model lacks.
         return np.zeros(weights.get(f"{module}.kernel", weights.get(f"{module}.scale")).shape[0])  # type: ignore[union-attr]
 
-    def tensors() -> Iterator[tuple[str, np.ndarray]]:
-        written = table.get_family(hub_config["model_type"])
-        listed = written.tensors(table.architecture_of(table.resolve(hub_config)))
-        if isinstance(model, Classifier):
-            listed = [t for t in listed if t.weights != ("unembedding",)] + [heads.HEAD]
+    written = table.get_family(hub_config["model_type"])
+
+    def tensors(listed: list[Tensor]) -> Iterator[tuple[str, np.ndarray]]:
         for tensor in listed:
             joined = tensor.joined([ours(name) for name in tensor.weights])
             joined = joined.mT if tensor.transposed else joined
@@ -60,7 +60,15 @@ def write_model(
             ):
                 yield written.name_in_file(name), _narrowed(name, part, dtype)
 
-    _write_shards(folder, tensors())
+    arch = table.architecture_of(table.resolve(hub_config))
+    is_classifier = isinstance(model, Classifier)
+    _write_shards(
+        folder, tensors((written.classifier_tensors if is_classifier else written.tensors)(arch))
+    )
+    if base and base.sentence_modules and not is_classifier:
+        base.sentence_modules.write_settings(folder)
+        for file, own in base.sentence_modules.tensors().items():
+            _save(folder / file, {name.partition(":")[2]: x for name, x in tensors(own)})
     tokens = _token_ids(tokenizer, original)
     if isinstance(model, Classifier):
         hub_config = heads.classifier_config(hub_config, model.labels, model.pad_id)
@@ -70,7 +78,7 @@ def write_model(
 
 def write_adapter(
     folder: pathlib.Path,
-    model: Decoder,
+    model: Transformer,
     weights: dict[str, Any],
     tokenizer: Tokenizer | None,
     base: HubWeights,
@@ -98,8 +106,9 @@ def write_adapter(
         tensors[f"base_model.model.{theirs}{ROWS}"] = np.asarray(tables[ours][np.array(tokens)])
     head: dict[str, Any] = {}
     if isinstance(model, Classifier):
-        tensors[f"base_model.model.{heads.HEAD.name}"] = np.asarray(weights["head"])
-        head = {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
+        whole = *family.classifier, *family.pooler
+        tensors |= {f"base_model.model.{t.name}": np.asarray(weights[t.weights[0]]) for t in whole}
+        head = {"modules_to_save": sorted({t.name.rpartition(".")[0] for t in whole})}
         write_json(folder / heads.LABELS, heads.label_config(model.labels))
     tensors = {name: _narrowed(name, array, dtype) for name, array in tensors.items()}
     rank = config.lora_rank
@@ -107,7 +116,7 @@ def write_adapter(
     _save(folder / "adapter_model.safetensors", tensors)
     adapter_config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": task_names(model)[1],
         "base_model_name_or_path": base.name,
         "target_modules": sorted(ranks),
         "r": rank,
@@ -122,15 +131,24 @@ def write_adapter(
     _write_tokenizer(folder, model, tokenizer, base)
 
 
-def _express(model: Decoder, original: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
+def task_names(model: Transformer) -> tuple[str, str | None]:
+    """What the model does, as the hub and as PEFT call it."""
+    if isinstance(model, Classifier):
+        return "text-classification", "SEQ_CLS"
+    if isinstance(model, Encoder):
+        return "fill-mask" if model.arch.predicts_tokens else "feature-extraction", None
+    return "text-generation", "SEQ_2_SEQ_LM" if isinstance(model, EncoderDecoder) else "CAUSAL_LM"
+
+
+def _express(model: Transformer, original: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
     return table.express(model.without_head() if isinstance(model, Classifier) else model, original)
 
 
 def _write_tokenizer(
-    folder: pathlib.Path, model: Decoder, tokenizer: Tokenizer | None, base: HubWeights | None
+    folder: pathlib.Path, model: Transformer, tokenizer: Tokenizer | None, base: HubWeights | None
 ) -> None:
     """With what a language model needs to generate, or a classifier to take padded batches."""
-    if not isinstance(model, Classifier):
+    if not isinstance(model, Classifier | Encoder):
         _write_generation_config(folder, tokenizer, base)
     if tokenizer:
         hub_tokenizer.write(folder, tokenizer)

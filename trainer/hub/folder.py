@@ -21,12 +21,15 @@ SMALL_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
+    "vocab.txt",
     "merges.txt",
+    "spiece.model",
     "tokenizer.model",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 )
-_FIRST_FILES = (*SMALL_FILES, "adapter_config.json")
+SENTENCE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+_FIRST_FILES = (*SMALL_FILES, *SENTENCE_FILES, "adapter_config.json")
 _REPORT_SECONDS = 10
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -76,17 +79,17 @@ def _download(name: str, patterns: tuple[str, ...]) -> pathlib.Path:
             utils.enable_progress_bars()
 
 
-def read_json(path: pathlib.Path) -> dict[str, Any]:
+def read_json(path: pathlib.Path, kind: type = dict) -> Any:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read {path}: {error}") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must hold a JSON object.")
+    if not isinstance(content, kind):
+        raise UserError(f"{path} must hold a JSON {'object' if kind is dict else 'array'}.")
     return content
 
 
-def write_json(path: pathlib.Path, content: dict[str, Any]) -> None:
+def write_json(path: pathlib.Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
 
 
@@ -113,3 +116,16 @@ def weight_files(name: str) -> list[pathlib.Path]:
         if os.path.isabs(shard) or ".." in pathlib.Path(shard).parts:
             raise UserError(f"{folder / _INDEX} names a file outside its folder: {shard}.")
     return [find(name, tuple(map(glob.escape, shards))) / shard for shard in shards]
+
+
+def open_weights(path: pathlib.Path, **options: Any) -> Any:
+    import safetensors
+
+    try:
+        return safetensors.safe_open(path, "numpy", **options)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from None
+
+
+def tensor_names(name: str) -> set[str]:
+    return {tensor for path in weight_files(name) for tensor in open_weights(path).keys()}  # noqa: SIM118

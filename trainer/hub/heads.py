@@ -4,10 +4,9 @@ import re
 from collections.abc import Sequence
 
 from ..core.errors import UserError
-from ..models.families.common import HubConfig, Tensor
+from ..models.families.common import HubConfig
 from . import folder
 
-HEAD = Tensor("score.weight", ("head",))
 LABELS = "labels.json"
 """Holds an adapter's `id2label`, for which PEFT's own files have no place."""
 _CLASSIFIER = "ForSequenceClassification"
@@ -32,7 +31,8 @@ def classifier_config(config: HubConfig, labels: Sequence[str], pad_id: int | No
     kept = {key: x for key, x in config.items() if key not in ("num_labels", "problem_type")}
     return kept | {
         "architectures": [
-            re.sub(f"(ForCausalLM|LMHeadModel|{_CLASSIFIER})?$", "", name) + _CLASSIFIER
+            re.sub(f"(ForCausalLM|ForMaskedLM|(LMHead)?Model|{_CLASSIFIER})?$", "", name)
+            + _CLASSIFIER
         ],
         **label_config(labels),
         "pad_token_id": pad_id,

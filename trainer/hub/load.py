@@ -4,6 +4,8 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import itertools
+import pathlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import compress
@@ -20,10 +22,11 @@ from ..models.families.common import Family, HubConfig, Tensor
 from . import folder, heads, quantized_files
 from .adapter import Adapter
 from .quantized_files import LazyTensor
+from .sentence_modules import SentenceModules
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
 _READERS = 4
-_TABLES = ("embedding", "unembedding")
+_TABLES = ("embedding", "unembedding", "output_bias")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +45,7 @@ class HubWeights:
     """Their rows of the tables start as the mean of the earlier ones."""
     labels: Sequence[str] = ()
     """With any, it is read as a classifier, and keeps its own head if that has the same."""
+    sentence_modules: SentenceModules | None = None
 
     @property
     def family(self) -> Family:
@@ -52,11 +56,14 @@ class HubWeights:
 
     @property
     def tensors(self) -> list[Tensor]:
-        tensors = self._language_model_tensors
+        """All that it may have values for. Its files may lack the pooler."""
+        family, arch = self.family, table.architecture_of(self.config)
         if not self.labels:
-            return tensors
+            return [*family.tensors(arch), *itertools.chain(*self._dense_tensors.values())]
         has_head = self._has_its_head and not (self.adapter and self.adapter.labels)
-        return [t for t in tensors if t.weights != ("unembedding",)] + [heads.HEAD] * has_head
+        return [
+            t for t in family.classifier_tensors(arch) if has_head or t not in family.classifier
+        ]
 
     @property
     def own_labels(self) -> list[str]:
@@ -69,11 +76,16 @@ class HubWeights:
         return list(self.labels) == self.own_labels or len(self.labels) == len(self.own_labels) == 1
 
     @property
-    def _language_model_tensors(self) -> list[Tensor]:
-        return self.family.tensors(table.architecture_of(self.config))
+    def _dense_tensors(self) -> dict[str, list[Tensor]]:
+        return self.sentence_modules.tensors() if self.sentence_modules and not self.labels else {}
+
+    def _dense_files(self) -> dict[str, pathlib.Path]:
+        names, modules = tuple(self._dense_tensors), self.sentence_modules
+        return {name: folder.find(modules.name, names) / name for name in names if modules}
 
     def fingerprint(self) -> str:
         paths = [path.resolve() for path in folder.weight_files(self.name)]
+        paths += [path.resolve() for path in self._dense_files().values()]
         paths += [self.adapter.path.resolve()] if self.adapter else []
         states = [(str(path), path.stat()) for path in paths if path.exists()]
         return files.digest([(p, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for p, s in states])
@@ -100,20 +112,19 @@ class HubWeights:
             raise UserError(
                 f"{self.name} is a sequence classifier. Use hf.Classifier or hf.RewardModel."
             )
-        embedding = next(t.name for t in (*tensors, *skipped) if t.weights == ("embedding",))
         with self._tensors() as stored:
-            if arch.tie_embeddings and "lm_head.weight" in stored:  # A file may hold either name.
-                head = stored.pop("lm_head.weight")
-                tied = stored.setdefault(embedding, head)
-                if tied is not head and not np.array_equal(head[:], tied[:]):
-                    raise UserError(f"{self.name} ties its embeddings, yet lm_head.weight differs.")
-            other_heads = {*self._language_model_tensors, heads.HEAD} - set(tensors)
-            skipped += other_heads if self.labels else ()
-            for name in (name for tensor in skipped for name in tensor.names):
-                stored.pop(name, None)
+            family, own = self.family, self.family.tensors(arch)
+            self._drop_copies(own, stored)
             adapters, rows = self.adapter.load(self.tensors, wanted) if self.adapter else ({}, {})
-            if self.adapter and self.adapter.labels and self._has_its_head:
-                adapters |= self.adapter.head(wanted)
+            if self.adapter and self.labels:
+                adapters |= self.adapter.head(wanted, with_classifier=self._has_its_head)
+            is_new = not self.own_labels and not any(t.name in stored for t in family.pooler)
+            replaced = [t for t in family.pooler if is_new or t.weights[0] in adapters]
+            tensors = [t for t in tensors if t not in replaced]
+            others = [*family.pooler, *((*own, *family.classifier) if self.labels else ())]
+            for tensor in {*skipped, *others} - set(tensors):
+                for name in tensor.names:
+                    stored.pop(name, None)
             for tensor in (
                 t for t in tensors if (self.new_tokens or rows) and t.weights[0] in _TABLES
             ):
@@ -135,9 +146,21 @@ class HubWeights:
                     progress.advance()
                 return found
 
+    def _drop_copies(self, tensors: Sequence[Tensor], stored: dict[str, Any]) -> None:
+        """A file may hold a tied weight under any of its names, or under several."""
+        names = {tensor.weights[0]: tensor.name for tensor in tensors}
+        for name, weight in self.family.copies:
+            if name in stored and name not in names.values() and weight in names:
+                copy = stored.pop(name)
+                tied = stored.setdefault(names[weight], copy)
+                if tied is not copy and not np.array_equal(copy[:], tied[:]):
+                    raise UserError(f"{self.name} ties its embeddings, yet {name} differs.")
+
     def _grown(self, old: np.ndarray, wanted: Any, given: np.ndarray | None) -> LazyTensor:
         tokens = self.new_tokens
-        grown = np.pad(old.astype(np.float32), ((0, wanted.shape[0] - len(old)), (0, 0)))
+        grown = np.pad(
+            old.astype(np.float32), [(0, wanted.shape[0] - len(old)), (0, 0)][: old.ndim]
+        )
         if tokens:
             grown[tokens.start : tokens.stop] = grown[: tokens.start or None].mean(0)
         if self.adapter and given is not None:
@@ -159,30 +182,24 @@ class HubWeights:
     @contextlib.contextmanager
     def _tensors(self) -> Iterator[dict[str, Any]]:
         """Each tensor by its full name, still unread."""
-        import safetensors
-
         family, stored, left_out = self.family, {}, self.family.left_out(self.config)
         # A mapped file stays in memory once read, but only that way can a shard be read alone.
         backend = "pread" if jax.device_count() == 1 else "mmap"
         with contextlib.ExitStack() as stack:
             for path in folder.weight_files(self.name):
-                try:
-                    file = stack.enter_context(
-                        safetensors.safe_open(path, "numpy", backend=backend)
-                    )
-                except (OSError, safetensors.SafetensorError) as error:
-                    raise UserError(f"Cannot read {path}: {error}") from None
+                file = stack.enter_context(folder.open_weights(path, backend=backend))
                 found: dict[str, Any] = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
                 if any(tensor.get_dtype() == quantized_files.FP8 for tensor in found.values()):
                     found |= quantized_files.fp8_tensors(path)
                 for in_file, tensor in found.items():
                     name = family.tensor_name(in_file)
-                    bare = not name.startswith((family.base_prefix, "lm_head.", "score."))
-                    name = family.base_prefix * bare + name
                     if start := next(filter(name.startswith, left_out), None):
                         console.say_once(f"{self.name}: the tensors {start}* are left out.")
                     elif not re.search(family.buffers, name):
                         stored[name] = tensor
+            for name, path in self._dense_files().items():
+                file = stack.enter_context(folder.open_weights(path))
+                stored |= {f"{name}:{key}": file.get_slice(key) for key in file.keys()}  # noqa: SIM118
             yield quantized_files.widened(stored, self.config)
 
     def _check(

@@ -34,7 +34,13 @@ def read(name: str, add_bos: bool | None, may_grow: bool = True) -> Spec | None:
     """
     with _copy_of(name) as copy:
         present = {path.name for path in copy.iterdir()}
-        if not present & {"tokenizer.json", "vocab.json", _SENTENCEPIECE}:
+        if not present & {
+            "tokenizer.json",
+            "vocab.json",
+            "vocab.txt",
+            "spiece.model",
+            _SENTENCEPIECE,
+        }:
             return None
         resolved, eos_ids = _load(copy, name), _configured_endings(copy)
         if resolved.eos_token is None and not eos_ids:
@@ -179,7 +185,8 @@ def _choose_ending(resolved: Any, name: str, may_grow: bool) -> None:
     """Without an EOS, a model could not learn where a text ends."""
     vocabulary = resolved.get_vocab()
     if ending := next((text for text in _USUAL_ENDINGS if text in vocabulary), None):
-        console.say(f"{name} names no EOS token, so its {ending} is used as one.")
+        if ending != resolved.sep_token:
+            console.say(f"{name} names no EOS token, so its {ending} is used as one.")
     elif may_grow:
         ending = _USUAL_ENDINGS[0]
         console.say(f"{name} has no EOS token, so {ending} is added as one.")

@@ -6,7 +6,7 @@ import collections
 from jax.sharding import Mesh
 
 from ..core import hardware
-from ..core.arithmetic import cdiv
+from ..core.arithmetic import cdiv, round_up
 from ..core.errors import UserError
 from ..core.protocols import Tree
 from ..distributed import processes
@@ -30,8 +30,17 @@ class CacheLayout:
     `num_pages` is the size of the widest one. The others have no more than all slots can use.
     """
 
-    def __init__(self, spec: Tree, dtype: str, settings: EngineSettings, context: int) -> None:
-        self._settings, self._context, size = settings, context, settings.page_size
+    def __init__(
+        self,
+        spec: Tree,
+        dtype: str,
+        settings: EngineSettings,
+        context: int,
+        has_source: bool = False,
+    ) -> None:
+        size = settings.page_size
+        context = 2 * round_up(context, size) if has_source else context
+        self._settings, self._context = settings, context
         self.page_bytes: collections.Counter[Window] = collections.Counter()
         for store in stores_of(spec):
             self.page_bytes[self.window_of(store)] += size * store.token_bytes(dtype)

@@ -16,8 +16,10 @@ from ..core.protocols import TakesImages, Tree
 from ..kernels import tuning
 from ..kernels.quantized import scale_for
 from ..layers.stack import map_stores, stores_of, with_stores
-from ..models.decoder import Decoder, InputEmbeddings
-from .batches import Batcher, Span, padded
+from ..models.decoder import Decoder
+from ..models.encoder_decoder import EncoderDecoder
+from ..models.transformer import InputEmbeddings
+from .batches import Batcher, Source, Span, padded
 from .capacity import CacheLayout, Window
 from .runner import Pool
 from .sampling import Sampled, Slot, is_elaborate, make_slot
@@ -67,11 +69,18 @@ class Engine:
         self.vocab_size = real_vocab_size or self._arch.vocab_size
         self.image_tokens = model.image_tokens if isinstance(model, TakesImages) else 0
         self.image_shape = model.image_shape if isinstance(model, TakesImages) else None
+        has_source = isinstance(model, EncoderDecoder)
+        self.start_token = model.arch.start_token if isinstance(model, EncoderDecoder) else None
+        """With one, a prompt is a source for the encoder, and each output starts from this."""
+        if has_source and settings.kv_cache_dtype == "int8_static":
+            raise UserError("An encoder-decoder takes kv_cache_dtype=int8, but not int8_static.")
         self._runner, self.params = for_decoding(model, params, mesh, settings, self.context)
         self.length_thresholds = model.length_thresholds()
         """A sequence that grows past one of these must be prefilled again, with its new `total`."""
         self._kv_dtype = or_the_models(settings.kv_cache_dtype, model)
-        self._layout = CacheLayout(self._runner.cache_spec, self._kv_dtype, settings, self.context)
+        self._layout = CacheLayout(
+            self._runner.cache_spec, self._kv_dtype, settings, self.context, has_source
+        )
         self.windows = self._layout.windows
         """That of each pool, the widest first. None is that of layers without a window."""
         self._batcher = Batcher(
@@ -81,6 +90,7 @@ class Engine:
             tuning.packs_weights(mesh.size),
             self.windows,
             bool(self.length_thresholds),
+            has_source,
         )
         self.prefill_row = self._batcher.chunk
         batches = 1 if serves else _PREFILLS_AT_ONCE
@@ -108,6 +118,13 @@ class Engine:
     def init_decode_state(self) -> DecodeState:
         slots = self._runner.new_slots(self._slot(_IDLE, (0, 0), (), 0), self.num_slots)
         return DecodeState(self._new_pools(self.first_pages, self._kv_dtype), slots)
+
+    def encode(self, state: DecodeState, sources: Sequence[Source]) -> DecodeState:
+        """Fills the pages of an encoder-decoder's sources."""
+        pools = self._grown(state.pools, None, max(max(source.pages) for source in sources))
+        for row in self._batcher.source_rows(sources):
+            pools = self._runner.cache_sources(self.params, pools, *row)
+        return state._replace(pools=pools)
 
     def prefill(
         self, state: DecodeState, spans: Sequence[Span]
@@ -190,6 +207,8 @@ class Engine:
     def warm_up(self, state: DecodeState) -> DecodeState:
         """Compiles every program that text requests can need. No page may be in use."""
         state = self.release(state, 0)
+        for size in self._batcher.source_sizes:
+            state = self.encode(state, [Source([0] * size, [0] * cdiv(size, self.page_size))])
         for size, top_count in itertools.product(self._batcher.prefill_sizes, (0, 1)):
             span = Span((0,), 0, (0,), targets=(0,), top_count=top_count)
             state, _ = self.prefill(state, [span] * size)

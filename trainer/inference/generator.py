@@ -102,7 +102,12 @@ class TextGenerator:
         sampling.check_sampling(scheduler.engine.vocab_size)
         image = _image(row, scheduler.engine)
         prompt = [0] * scheduler.engine.image_tokens + prompt if prompt else prompt
-        scheduler.check(len(prompt), sampling.max_new_tokens)
+        source: list[int] = []
+        if prompt and scheduler.engine.start_token is not None:
+            sampling.require_defaults("An encoder-decoder", ("prompt_logprobs",))
+            source = [*prompt, *(self.tokenizer.suffix if is_text else ())]
+            prompt, is_text = [scheduler.engine.start_token], True
+        scheduler.check(len(prompt), sampling.max_new_tokens, len(source))
         schema = sampling.json_schema
         grammar = None if schema is None else grammar_for(schema, self.tokenizer)
         lead, process = template.lead if template else "", self.process
@@ -110,7 +115,7 @@ class TextGenerator:
         def finish(record: Record) -> Record:
             return process(identity_of(number, row) | record) if process else record
 
-        return Request(prompt, sampling, seed, is_text, image, grammar, lead, finish)
+        return Request(prompt, sampling, seed, is_text, image, grammar, lead, finish, source=source)
 
     def require_streams(self) -> None:
         if self.process:

@@ -3,15 +3,16 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..core.protocols import Record
 from ..data.text.tokenizers import Tokenizer
+from .generation import Generation
 from .grammar import Grammar
-from .scheduler import Generation, Scheduler
+from .scheduler import Scheduler
 from .settings import MAX_TOP_LOGPROBS, Sampling
 from .text_stream import TextStream
 
@@ -33,6 +34,8 @@ class Request:
     caller: Any = None
     markers: tuple[str, ...] = ()
     """The special tokens in these texts are spelt out, for a parser of the output."""
+    source: Sequence[int] = ()
+    """For an encoder-decoder, the tokens of the user's prompt. `prompt` is its start token."""
 
 
 OnPiece = Callable[[int, Record], Any] | None
@@ -107,6 +110,7 @@ class Samples(Answer):
                 request.image,
                 request.grammar.copy() if request.grammar else None,
                 request.caller,
+                request.source,
             )
             scheduler.submit(generation)
             self._generations.append(generation)
@@ -224,6 +228,7 @@ class BeamSearch(Answer):
                 owner=self,
                 image=self.request.image,
                 caller=self.request.caller,
+                source=self.request.source,
             )
             for tokens in prompts
         ]

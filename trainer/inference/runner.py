@@ -14,6 +14,7 @@ from ..kernels import target
 from ..kernels.page_store import Store
 from ..layers import stack
 from ..models.decoder import Decoder
+from ..models.encoder_decoder import EncoderDecoder
 from .sampling import Sampled, Slot, sample, score
 
 Pool = Tree
@@ -33,6 +34,8 @@ class ModelRunner:
         pools = NamedSharding(mesh, PartitionSpec("tensor")) if self.pool_parts > 1 else whole
         self.pool_sharding = pools
         self.forward = self._compile(model.extend, (whole, pools), 1)
+        if isinstance(model, EncoderDecoder):
+            self.cache_sources = self._compile(model.cache_sources, pools, 1)
         self.embed_images = self._compile(self._embed_images, whole)
         self.score = self._by_need(self._score, whole)
         self.sample = self._by_need(self._sample, whole, 0)

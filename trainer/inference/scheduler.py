@@ -9,55 +9,19 @@ from typing import Any
 
 from ..core.arithmetic import cdiv, round_up
 from ..core.errors import UserError
-from .batches import Span
 from .engine import Engine
-from .grammar import Grammar
+from .generation import Generation
 from .pages import PagePool, page_keys
 from .settings import Sampling
+from .sources import Sources, as_bytes
 from .windows import Windows, pages_in_window
 
-_LOOK_UP_LENGTHS = (3, 2)
 Copies = dict[int | None, list[tuple[int, int]]]
 """For the pool of each window, pairs of a page and the page that it is to be copied to."""
 
 
 class ContextExceeded(UserError):
     """A prompt is too long for the model."""
-
-
-@dataclasses.dataclass(eq=False)
-class Generation:
-    """One sequence on its way through the engine."""
-
-    tokens: list[int]
-    prompt_length: int
-    sampling: Sampling
-    key: Sequence[int] = (0, 0)
-    owner: Any = None
-    image: Any = None
-    grammar: Grammar | None = None
-    caller: Any = None
-    """Callers take turns; the sequences of one go in order."""
-    finish_reason: str | None = None
-    logprobs: list[float] = dataclasses.field(default_factory=list)
-    top_logprobs: list[list[tuple[int, float]]] = dataclasses.field(default_factory=list)
-    prompt_logprobs: list[float] | None = None
-    prompt_top_logprobs: list[list[tuple[int, float]]] = dataclasses.field(default_factory=list)
-    pages: list[int] = dataclasses.field(default_factory=list)
-    slot: int | None = None
-    prefilled: int | None = None
-    """How many tokens are in its pages, for as long as it is being prefilled."""
-    prefilled_at: int = 0
-    """When it last had a turn at that."""
-    copy_from: list[int] = dataclasses.field(default_factory=list)
-    """A page that it holds meanwhile, to copy its partial last page from."""
-    windows: Windows = dataclasses.field(default_factory=lambda: Windows({}))
-    page_keys: list[bytes] = dataclasses.field(default_factory=list)
-    """Of the tokens with which it was admitted."""
-    new_pages: int = 0
-    """How many pages of those no other sequence had."""
-    thresholds_passed: int = 0
-    """How many of the engine's `length_thresholds` lay below its length then."""
 
 
 @dataclasses.dataclass
@@ -88,6 +52,7 @@ class Scheduler:
         self.window_pools = {window: pool for window, pool in pools.items() if window}
         self.pools = [pools[window] for window in engine.windows]
         """Those that take memory. `pool` may only keep track of what sequences share."""
+        self._sources = Sources(self.pool, engine.page_size, engine.settings.prefix_cache)
         self.waiting: collections.deque[Generation] = collections.deque()
         self.running: list[Generation] = []
         self.statistics = Statistics()
@@ -100,7 +65,7 @@ class Scheduler:
     def load(self) -> int:
         return len(self.waiting) + len(self.running)
 
-    def check(self, prompt_length: int, max_new_tokens: int) -> None:
+    def check(self, prompt_length: int, max_new_tokens: int, source_length: int = 0) -> None:
         """Refuses a request that could never finish."""
         engine = self.engine
         if not prompt_length:
@@ -110,17 +75,25 @@ class Scheduler:
                 f"The prompt has {prompt_length} tokens, "
                 f"which leaves no room in the context of {engine.context}."
             )
+        if source_length > engine.context:
+            raise ContextExceeded(
+                f"The prompt has {source_length} tokens, more than decode_context "
+                f"({engine.context})."
+            )
         pages = self._pages_for(min(prompt_length + max_new_tokens, engine.context) - 1)
+        pages += self._pages_for(source_length)
         for window, size in engine.pool_sizes.items():
             if (needed := self._held_at_once(pages, window)) > size:
                 raise UserError(
-                    f"{prompt_length} prompt tokens and {max_new_tokens} new ones need {needed} "
+                    f"{source_length or prompt_length} prompt tokens and {max_new_tokens} new ones need {needed} "
                     f"pages of {engine.page_size} tokens, but the pool has {size} (num_pages)."
                 )
 
     def submit(self, generation: Generation, urgent: bool = False) -> None:
         """`urgent` is for the next part of work that was already running."""
-        self.check(generation.prompt_length, generation.sampling.max_new_tokens)
+        self.check(
+            generation.prompt_length, generation.sampling.max_new_tokens, len(generation.source)
+        )
         (self.waiting.appendleft if urgent else self.waiting.append)(generation)
 
     def cancel(self, generation: Generation) -> None:
@@ -137,24 +110,16 @@ class Scheduler:
         """Starts a step. Other engines' steps may be started before `collect` waits for it."""
         self._extend_or_preempt()
         self._admit()
+        if sources := self._sources.pending:
+            self.statistics.prefilled += self._sources.pending_tokens()
+            self.state, self._sources.pending = self.engine.encode(self.state, sources), []
         self._prefill()
         ready = [item for item in self.running if item.prefilled is None]
         # Sequences of like length stand together, because attention reads them together.
         batch = [
             (item, self._propose_draft(item)) for item in sorted(ready, key=lambda g: len(g.tokens))
         ]
-        spans = [
-            Span(
-                (token,),
-                len(item.tokens) - 1 + ahead,
-                item.pages,
-                item.slot or 0,
-                allowed=item.grammar.allowed() if item.grammar else None,
-                window_pages=item.windows.tables(),
-            )
-            for item, draft_tokens in batch
-            for ahead, token in enumerate([item.tokens[-1], *draft_tokens])
-        ]
+        spans = [span for item, draft_tokens in batch for span in item.next_spans(draft_tokens)]
         if spans:
             self.state, sampled = self.engine.generate(self.state, spans)
             self._under_way = batch, sampled
@@ -212,7 +177,7 @@ class Scheduler:
         """Returns whether it now has the pages to advance."""
         if item.prefilled is None:
             return self._cover(item, len(item.tokens)) == len(item.tokens)
-        return item.windows.cover(_room_to_advance(item)) == _room_to_advance(item)
+        return item.windows.cover(item.room_to_advance) == item.room_to_advance
 
     def _cover(self, item: Generation, length: int) -> int:
         """Takes pages for so many tokens, while there are any. Returns how many have room."""
@@ -228,7 +193,8 @@ class Scheduler:
         queues: dict[Any, collections.deque[Generation]] = {}
         for item in self.waiting:
             queues.setdefault(item.caller, collections.deque()).append(item)
-        while queues and self._free_slots:
+        most_encoded = self.engine.prefill_tokens
+        while queues and self._free_slots and self._sources.pending_tokens() < most_encoded:
             caller = min(queues, key=held.__getitem__)
             item = queues[caller].popleft()
             if not self._allocate(item):
@@ -244,25 +210,29 @@ class Scheduler:
         """Returns whether the pool had room. Pages are shared even before they are filled."""
         item.thresholds_passed = self._thresholds_passed(item)
         size, known, keys = self.engine.page_size, len(item.tokens) - 1, self._keys(item)
-        found = [] if _must_score(item) else self.pool.look_up(keys)
+        found = [] if item.must_score else self.pool.look_up(keys)
         self.pool.hold(found)
         # A partial page will be written to, so it is copied, not shared.
         shared, partial = found[: known // size], found[known // size :]
-        needed = self._pages_for(_room_to_start(item)) - len(shared)
-        if needed > self.pool.available:
+        needed = self._pages_for(item.room_to_start) - len(shared)
+        source = self._sources.hold_cached(item.source)
+        unencoded = self._pages_for(len(item.source)) - len(source)
+        if needed + unencoded > self.pool.available:
             self.pool.drop(partial)
             partial = []
         # Some room stays free for the running sequences, or the newcomer would yield at once.
         spare = cdiv(len(self.running), 2)
-        if needed + spare > self.pool.available or not self._windows_have_room(needed, spare):
-            self.pool.drop(shared + partial)
+        has_room = needed + unencoded + spare <= self.pool.available
+        if not (has_room and self._windows_have_room(needed, spare)):
+            self.pool.drop(source + shared + partial)
             return False
+        item.source_pages = source or self._sources.add(item.source)
         item.pages = shared + [self.pool.take() for _ in range(needed)]
         item.prefilled, item.copy_from, item.page_keys, item.new_pages = 0, partial, keys, needed
         item.windows = Windows(self.window_pools, size)
         self.pool.unfilled.update(item.pages[len(shared) : self._pages_for(known)])
         self.pool.remember(keys, item.pages)
-        if _must_score(item):
+        if item.must_score:
             item.prompt_logprobs, item.prompt_top_logprobs = [], []
         return True
 
@@ -290,11 +260,11 @@ class Scheduler:
         for item in sorted(rank, key=rank.__getitem__):
             start = self._skip_filled(item, copies)
             end = min(len(item.tokens) - 1, start + max(budget, 0))
-            wanted = min(end + 1, _room_to_start(item))
+            wanted = min(end + 1, item.room_to_start)
             if (room := item.windows.cover(wanted)) < wanted:
                 end = room - 1
             if end > start or end == len(item.tokens) - 1:
-                spans[item] = _span(item, start, end)
+                spans[item] = item.span(start, end)
                 budget -= round_up((end - start), row)
                 self._mark_filled(item, start, end)
         scored: Sequence[Any] = ()
@@ -303,7 +273,7 @@ class Scheduler:
         for window, pairs in copies.items():
             self.state = self.engine.copy_pages(self.state, pairs, window)
         for item in rank:  # Not sooner, or a later span might take a page that this one reads.
-            item.windows.slide(item.prefilled or 0, _room_to_advance(item))
+            item.windows.slide(item.prefilled or 0, item.room_to_advance)
         for (item, span), rows in zip(spans.items(), scored, strict=True):
             if span.targets and item.prompt_logprobs is not None:
                 item.prompt_logprobs += [row[1] for row in rows]
@@ -314,7 +284,7 @@ class Scheduler:
     def _skip_filled(self, item: Generation, copies: Copies) -> int:
         """Where its prefill goes on: past the pages that other sequences have filled."""
         size, known, at = self.engine.page_size, len(item.tokens) - 1, item.prefilled or 0
-        if _must_score(item):
+        if item.must_score:
             return at
         page = at // size
         while page < known // size and item.pages[page] not in self.pool.unfilled:
@@ -322,7 +292,7 @@ class Scheduler:
         page = item.windows.skip(item.page_keys, at // size, page)
         at = max(at, page * size)
         if page == known // size and set(item.copy_from) - self.pool.unfilled:
-            in_windows = item.windows.copies(item.page_keys, _room_to_start(item))
+            in_windows = item.windows.copies(item.page_keys, item.room_to_start)
             if in_windows is not None:
                 copies[None].append((item.copy_from[0], item.pages[page]))
                 for window, pair in in_windows.items():
@@ -357,7 +327,7 @@ class Scheduler:
         ahead = self.engine.length_thresholds[item.thresholds_passed :]
         longest = min(self._length_limit(item) - 1, *ahead[:1], self.engine.context)
         count = min(self.engine.settings.speculative_tokens, longest - len(tokens))
-        draft_tokens = _look_up(tokens, count) if count > 0 and not item.grammar else []
+        draft_tokens = item.draft(count) if count > 0 and not item.grammar else []
         if not draft_tokens:
             return []
         return draft_tokens[: self._cover(item, len(tokens) + len(draft_tokens)) - len(tokens)]
@@ -369,10 +339,11 @@ class Scheduler:
             item.windows.remember(keys, 0, len(keys))
         self.pool.drop(item.copy_from)
         self._trim(item, 0)
+        self.pool.drop(item.source_pages)
         self.state = self.engine.release(self.state, item.slot)
         self._free_slots.append(item.slot)
         self.running.remove(item)
-        item.slot, item.prefilled, item.copy_from = None, None, []
+        item.slot, item.prefilled, item.copy_from, item.source_pages = None, None, [], []
 
     def _trim(self, item: Generation, length: int) -> None:
         keep = self._pages_for(length)
@@ -385,7 +356,7 @@ class Scheduler:
         if not self.engine.settings.prefix_cache:
             return []
         pixels = b"" if item.image is None else item.image.tobytes()
-        context = bytes([item.thresholds_passed]) + pixels
+        context = bytes([item.thresholds_passed]) + as_bytes(item.source) + pixels
         return page_keys(item.tokens[:-1], self.engine.page_size, context)
 
     def _thresholds_passed(self, item: Generation) -> int:
@@ -402,48 +373,8 @@ class Scheduler:
         return cdiv(tokens, self.engine.page_size)
 
 
-def _room_to_start(item: Generation) -> int:
-    """The tokens that need a place in its pages before its first step."""
-    return len(item.tokens) - (not item.sampling.max_new_tokens)
-
-
-def _room_to_advance(item: Generation) -> int:
-    """The same for one more token of its prefill, which may be the last."""
-    return min((item.prefilled or 0) + 2, _room_to_start(item))
-
-
-def _must_score(item: Generation) -> bool:
-    """Whether log-probabilities of its prompt are still to come, which no cached page holds."""
-    scored = item.prompt_logprobs
-    return item.sampling.prompt_logprobs and (
-        scored is None or len(scored) < item.prompt_length - 1
-    )
-
-
-def _span(item: Generation, start: int, end: int) -> Span:
-    return Span(
-        item.tokens[start:end],
-        start,
-        item.pages,
-        targets=item.tokens[start + 1 : end + 1] if _must_score(item) else None,
-        image=item.image,
-        top_count=item.sampling.top_logprobs,
-        window_pages=item.windows.tables(),
-        total=len(item.tokens),
-    )
-
-
 def _top_pairs(sampling: Sampling, tokens: Any, logprobs: Any) -> list[tuple[int, float]]:
     pairs = (
         (tokens[rank], logprobs[rank]) for rank in range(min(sampling.top_logprobs, len(tokens)))
     )
     return [pair for pair in pairs if pair[1] > -1e30]
-
-
-def _look_up(tokens: list[int], count: int) -> list[int]:
-    text = "".join(map(chr, tokens))  # String search runs at C speed, and ids fit in code points.
-    for length in _LOOK_UP_LENGTHS:
-        at = text.rfind(text[-length:], 0, len(text) - 1)
-        if at >= 0:
-            return tokens[at + length : at + length + count]
-    return []

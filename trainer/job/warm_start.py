@@ -11,7 +11,7 @@ from ..core import console, trees
 from ..core.errors import UserError
 from ..kernels.quantized import is_quantized
 from ..models import lora
-from ..models.classifier import Classifier
+from ..models.classifier import HEAD, Classifier, is_added
 from .finder import CheckpointFinder
 from .folder import Launch
 from .session import Session, stored_name
@@ -52,9 +52,11 @@ def warm_weights(session: Session, source: Checkpoint) -> dict[str, Any]:
         if n not in skipped
     }
     _require_its_adapters(session, source, names.values())
+    is_classifier = isinstance(session.task.model, Classifier)
     for name, stored in list(names.items()):
-        is_new_head = name == "head" and _has_other_labels(session, source)
-        if is_new_head or (lora.is_adapter(name) and stored not in source.manifest.arrays):
+        is_new_head = re.search(HEAD, name) and _has_other_labels(session, source)
+        may_be_new = lora.is_adapter(name) or (is_classifier and is_added(name))
+        if is_new_head or (may_be_new and stored not in source.manifest.arrays):
             del names[name]
         elif not source.holds(stored, wanted[name]):
             raise UserError(

@@ -69,11 +69,12 @@ def _on_each_device(
 
     def run(*arrays: Any) -> jax.Array:
         qkv = (jnp.pad(x, [*spare, (0, 0), (0, 0)]) for x in arrays[:3])
-        own = mask._replace(segment_ids=arrays[3], sinks=arrays[4])
+        own = mask._replace(segment_ids=arrays[3], sinks=arrays[4], bias=arrays[5])
         return form.attention(*qkv, own, scale, dtype)[:, :length]
 
-    inputs = spec, spec, spec, PartitionSpec(*tuple(spec)[:1]), PartitionSpec(*tuple(spec)[2:3])
-    return axes.per_device(run, inputs, spec)(query, key, value, segments, mask.sinks)
+    by_rows, by_heads = PartitionSpec(*tuple(spec)[:1]), PartitionSpec(*tuple(spec)[2:3])
+    inputs = spec, spec, spec, by_rows, by_heads, by_heads
+    return axes.per_device(run, inputs, spec)(query, key, value, segments, mask.sinks, mask.bias)
 
 
 def reference(
@@ -94,7 +95,8 @@ def reference(
     outputs = []
     for start in range(0, length, block):
         stop = min(start + block, length)
-        seen = slice(max(0, start - window + 1) if window else 0, stop if mask.causal else length)
+        first = max(0, start - window + 1) if window else 0
+        seen = slice(first, stop if mask.causal else key.shape[2])
         mix = functools.partial(_mix, key[:, :, seen], value[:, :, seen], seen, mask, dtype)
         inputs = query[:, :, start:stop], jnp.arange(start, stop)
         outputs.append(mix(*inputs) if is_short else _in_pieces(mix, *inputs))
@@ -116,7 +118,8 @@ def _mix(
     distance = positions[:, None] - jnp.arange(seen.start, seen.stop)
     visible = (((distance >= 0) | (not causal)) & (distance < (window or 2**30)))[None]
     if segment_ids is not None:
-        visible &= jnp.take(segment_ids, positions, axis=1)[..., None] == segment_ids[:, None, seen]
+        of_keys = segment_ids if mask.key_segment_ids is None else mask.key_segment_ids
+        visible &= jnp.take(segment_ids, positions, axis=1)[..., None] == of_keys[:, None, seen]
     if prefix:
         visible = jnp.pad(visible, ((0, 0), (0, 0), (len(prefix[0]), 0)), constant_values=True)
         keys, values = (

@@ -23,6 +23,8 @@ class AttentionMask(NamedTuple):
     """Bounds the scores smoothly, before the bias."""
     sinks: jax.Array | None = None
     """[heads]: one more score in each softmax, unscaled, whose value is zero."""
+    key_segment_ids: jax.Array | None = None
+    """For keys from rows of their own, in which each segment has the id of its queries."""
 
     def capped(self, scores: jax.Array) -> jax.Array:
         return self.softcap * jnp.tanh(scores / self.softcap) if self.softcap else scores
@@ -32,7 +34,9 @@ class AttentionMask(NamedTuple):
         assert self.bias is not None
         return jnp.take(self.bias, distance + self.bias.shape[1] // 2, axis=1, mode="clip")
 
-    def beyond_fused_kernels(self) -> str | None:
-        if self.prefix or self.bias is not None:
+    def beyond_fused_kernels(self, takes_bias: bool = False) -> str | None:
+        if self.key_segment_ids is not None:
+            return "it is cross-attention"
+        if self.prefix or (self.bias is not None and not takes_bias):
             return "it has a learned prefix" if self.prefix else "it has a position bias"
         return "it has a window but is not causal" if self.window and not self.causal else None

@@ -44,11 +44,13 @@ def linear(
     rows = _as_rows(x)
     has_lengths = lengths is not None and x.ndim > 2 and len(x) == len(lengths)
     if isinstance(matrix, PackedMatrix):
-        bounds = None
+        bounds = used = None
         if has_lengths and len(x) > 1:
-            used = jnp.where(lengths > 0, jnp.arange(len(x)) + 1, 0).max()
-            bounds = jnp.stack([0, used * (len(rows) // len(x))])
-        y = cpu.through(rows, matrix, dtype, bounds)
+            real_rows = jnp.where(lengths > 0, jnp.arange(len(x)) + 1, 0).max()
+            bounds = jnp.stack([0, real_rows * (len(rows) // len(x))])
+        elif has_lengths and x.ndim == 3 and len(rows) > 1:
+            used = lengths[0]
+        y = cpu.through(rows, matrix, dtype, bounds, used)
     elif isinstance(matrix, ScaledMatrix | Int4Matrix):
         y = _quantized_linear(dtype, result, rows.dtype, rows, matrix)
     else:

@@ -32,6 +32,8 @@ class Placement(struct.PyTreeNode):
     """The tables of layers with these windows, whose pools are apart."""
     totals: Any = None
     """[rows]: the lengths of the sequences, if the rows may end before those do."""
+    source: Any = None
+    """For an encoder-decoder, the `Placement` of the last token of each row's source."""
 
     def within(self, window: int | None) -> Self:
         """For a layer with that window. The pages before it may be any sequence's."""
@@ -84,12 +86,12 @@ def paged_attention(
     pools = axes.spec_of(keys.data.shape, "heads")
     heads, whole = PartitionSpec(None, None, *tuple(pools)[:1]), PartitionSpec()
 
-    def kernel(sinks: Any, *arrays: Any) -> jax.Array:
-        return form.paged_attention(*arrays, mask._replace(sinks=sinks), scale, dtype)
+    def kernel(of_heads: dict[str, Any], *arrays: Any) -> jax.Array:
+        return form.paged_attention(*arrays, mask._replace(**of_heads), scale, dtype)
 
     inputs = PartitionSpec(*tuple(pools)[:1]), heads, pools, pools, whole, whole, whole
     return axes.per_device(kernel, inputs, heads)(
-        mask.sinks,
+        {"sinks": mask.sinks, "bias": mask.bias},
         tuning.for_transfer(query, dtype),
         keys,
         values,

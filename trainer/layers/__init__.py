@@ -1,9 +1,10 @@
 """The layers that a model is made of. Subclass one, or put your own in a block's config."""
 
 from .attention import Attention
-from .block import Block
+from .block import Block, PostNormBlock
 from .cache import attend, extend_cache
 from .context import Context
+from .cross_attention import CrossAttention, CrossBlock
 from .dropout import dropout
 from .latent_attention import LatentAttention
 from .linear import Linear, weight
@@ -16,12 +17,15 @@ __all__ = [
     "Attention",
     "Block",
     "Context",
+    "CrossAttention",
+    "CrossBlock",
     "LatentAttention",
     "Linear",
     "LongRope",
     "Mlp",
     "MoE",
     "Norm",
+    "PostNormBlock",
     "Rope",
     "Yarn",
     "attend",

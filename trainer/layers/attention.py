@@ -38,14 +38,8 @@ class Attention(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         x = shared_input(x)
-
-        def heads(name: str, count: int) -> jax.Array:  # [batch, time, count, head_dim]
-            y = Linear(count * self.head_dim, ("embed", "heads"), self.qkv_bias, name=name)(x)
-            y = y.reshape(*x.shape[:2], count, self.head_dim)
-            return constrain(y, "batch", "length", "heads", None)
-
-        query = heads("query", self.num_heads)
-        key, value = heads("key", self.num_kv_heads), heads("value", self.num_kv_heads)
+        query = self._heads("query", x, self.num_heads)
+        key, value = (self._heads(name, x, self.num_kv_heads) for name in ("key", "value"))
         query = self.query_norm(query) if self.query_norm else query
         key = self.key_norm(key) if self.key_norm else key
         if self.rope:
@@ -59,13 +53,19 @@ class Attention(nn.Module):
         the result is [num_heads, n]. It may create parameters."""
         return None
 
+    def _heads(self, name: str, x: jax.Array, count: int) -> jax.Array:
+        """[batch, time, count, head_dim]."""
+        y = Linear(count * self.head_dim, ("embed", "heads"), self.qkv_bias, name=name)(x)
+        y = y.reshape(*x.shape[:2], count, self.head_dim)
+        return constrain(y, "batch", "length", "heads", None)
+
     def _mask(self, x: jax.Array, context: Context) -> AttentionMask:
         sinks = weight(self, "sinks", (self.num_heads,), ("heads",)) if self.use_sinks else None
         return AttentionMask(
             window=self.window,
             causal=self.causal,
             prefix=self._prefix(context),
-            bias=self._bias(context.placement.capacity if context.placement else x.shape[1]),
+            bias=self._bias(x, context),
             softcap=self.softcap,
             sinks=None if sinks is None else jnp.float32(sinks),
         )
@@ -74,9 +74,10 @@ class Attention(nn.Module):
         y = constrain(y, "batch", "length", "heads", None).reshape(*y.shape[:2], -1)
         return Linear(width, ("heads", "embed"), self.out_bias, name="out")(y)
 
-    def _bias(self, length: int) -> jax.Array | None:
+    def _bias(self, x: jax.Array, context: Context) -> jax.Array | None:
         if type(self).position_bias is Attention.position_bias:
-            return None
+            return None if context.bias is None else context.bias[0]
+        length = context.placement.capacity if context.placement else x.shape[1]
         distance = jnp.arange(1 - length, length)
         bias = self.position_bias(distance)
         if bias is not None and bias.shape != (self.num_heads, len(distance)):

@@ -1,4 +1,4 @@
-"""One transformer block."""
+"""Transformer blocks."""
 
 from typing import Any
 
@@ -25,19 +25,41 @@ class Block(nn.Module):
     """Whether the MLP reads the block's input, as attention does."""
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        rate, keys, given = context.options.dropout, context.row_keys, x
-        if self.attention:
-            y = checked(self.attention, _normed(self.attention_norm, x), context)
-            y = _normed(self.attention_output_norm, y)
-            x = constrain(x + dropout(y, rate, fold(keys, 0)), "batch", "length")
+        given, x = x, self._attend(x, context)
         if self.mlp:
-            y = checked(self.mlp, _normed(self.mlp_norm, given if self.parallel else x))
-            y = _normed(self.mlp_output_norm, y)
-            x = constrain(x + dropout(y, rate, fold(keys, 1)), "batch", "length")
+            y = checked(self.mlp, normed(self.mlp_norm, given if self.parallel else x))
+            x = add_to_stream(x, normed(self.mlp_output_norm, y), context, 1)
         return x
 
+    @nn.nowrap
+    def _attend(self, x: jax.Array, context: Context) -> jax.Array:
+        if not self.attention:
+            return x
+        y = checked(self.attention, normed(self.attention_norm, x), context)
+        return add_to_stream(x, normed(self.attention_output_norm, y), context, 0)
 
-def _normed(norm: nn.Module | None, x: jax.Array) -> jax.Array:
+
+class PostNormBlock(nn.Module):
+    """The original Transformer's block, in which each norm follows the residual sum."""
+
+    attention: nn.Module
+    mlp: nn.Module
+    attention_norm: nn.Module
+    mlp_norm: nn.Module
+
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        x = add_to_stream(x, checked(self.attention, x, context), context, 0)
+        x = checked(self.attention_norm, x)
+        return checked(self.mlp_norm, add_to_stream(x, checked(self.mlp, x), context, 1))
+
+
+def add_to_stream(x: jax.Array, y: jax.Array, context: Context, number: int) -> jax.Array:
+    """The residual sum. Each `number` in a block has its own dropout mask."""
+    y = dropout(y, context.options.dropout, fold(context.row_keys, number))
+    return constrain(x + y, "batch", "length")
+
+
+def normed(norm: nn.Module | None, x: jax.Array) -> jax.Array:
     return checked(norm, x) if norm else x
 
 

@@ -52,6 +52,8 @@ def attend(
         return context.sharing.attend(over_rows, query, key, key if value is None else value)
     if context.placement is None:
         return over_rows(query, key, key if value is None else value, context.segment_ids)
+    if not mask.causal and context.options.describing:  # It declares no cache.
+        return jnp.zeros((*query.shape[:3], (key if value is None else value).shape[3]))
     if not mask.causal:
         raise UserError(f"{type(module).__name__} is not causal, so it cannot decode.")
     if value is None:

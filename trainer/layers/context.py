@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,13 @@ class Options:
     """In an abstract run, in which layers declare their caches and their matrices."""
 
 
+class Encoded(NamedTuple):
+    """An encoder's output, [batch, time, width], and the segment ids of its tokens."""
+
+    states: Any
+    segment_ids: Any
+
+
 class Context(struct.PyTreeNode):
     """Where the tokens of a batch stand. Arrays are [batch, time], or [1, time] if rows agree."""
 
@@ -54,6 +61,26 @@ class Context(struct.PyTreeNode):
     options: Options = struct.field(pytree_node=False, default=Options())
     sharing: Sharing | None = None
     """For rows in which answers share their prompt."""
+    bias: Any = None
+    """[batch or 1, heads, distances], alike in each row: a position bias that all layers share."""
+    source: Encoded | None = None
+    """What cross-attention reads, outside decoding."""
+    skips_padding: bool = struct.field(pytree_node=False, default=False)
+    """Whether layers may give anything after a row's last real token."""
+
+    def real_lengths(self) -> jax.Array | None:
+        """For each row, after how many tokens no result is needed, if that is known."""
+        if self.sharing or self.skips_padding:
+            return (self.real * jnp.arange(1, self.real.shape[1] + 1)).max(1)
+        return self.placement.lengths if self.placement else None
+
+    def without_padding(self) -> Self:
+        """Spares the work on padding. As one long segment, that would cost the most attention."""
+        if self.segment_ids is None:
+            return self
+        real, alone = self.segment_ids != 0, 2**30 + jnp.arange(self.segment_ids.shape[1])
+        segment_ids = jnp.where(real, self.segment_ids, alone)
+        return self.replace(segment_ids=segment_ids, real=real, skips_padding=True)
 
     def rotation(self, rope: Rope, head_dim: int) -> Rotation:
         """The cosines and sines for these positions."""

@@ -33,21 +33,13 @@ class Linear(nn.Module):
             std = options.output_std if outputs == "embed" else options.init_std
         kernel = matrix(self, "kernel", (self.features, width), (outputs, inputs), std)
         precision = "default" if self.dtype else options.precision
-        y = project(x, kernel, dtype, precision, _lengths())
+        y = project(x, kernel, dtype, precision, current_context().real_lengths())
         if adapter := adapter_of(self, (self.features, width), (outputs, inputs)):
             down, up = adapter
             y += project(project(x, down, dtype) * options.lora_scale, up, dtype)
         if self.use_bias:
             y += weight(self, "bias", (self.features,), (outputs,)).astype(y.dtype)
         return checkpoint_name(tuning.for_transfer(y, dtype), PRODUCT)
-
-
-def _lengths() -> jax.Array | None:
-    """The real tokens of each row, where all padding is known to follow them."""
-    context = current_context()
-    if context.sharing:
-        return context.real.sum(1)
-    return context.placement.lengths if context.placement else None
 
 
 def adapter_of(

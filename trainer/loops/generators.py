@@ -15,19 +15,21 @@ from ..inference.settings import EngineSettings, Sampling, values_of
 from ..job.session import Session
 from ..models.classifier import Classifier
 from ..models.decoder import Decoder
+from ..models.encoder import Encoder
 
 _CALIBRATION_TOKENS = 2048
 
 
 def decode_settings(session: Session) -> tuple[Sampling, EngineSettings]:
     experiment, task = session.experiment, session.task
+    if isinstance(task.model, Classifier | Encoder):
+        kind = "A classifier" if isinstance(task.model, Classifier) else "An encoder"
+        raise UserError(f"{kind} generates no text. Use --mode=infer.")
     if not isinstance(task.model, Decoder) or task.tokenizer is None:
         raise UserError(
             "Decoding needs a language model with a tokenizer; "
             f"{experiment.qualified_name()} has none."
         )
-    if isinstance(task.model, Classifier):
-        raise UserError("A classifier generates no text. Use --mode=infer.")
     if hasattr(task.model, "decode"):
         raise UserError(
             f"{type(task.model).__name__}.decode has no effect on prompts, which the engine "

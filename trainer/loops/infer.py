@@ -34,7 +34,7 @@ class Inference(Pass):
         self, session: Session, launch: Launch, dataset: Dataset, method: str, suffix: str = "jsonl"
     ) -> None:
         self._method, self._suffix = Method(session.task.model, method), suffix
-        self._data = dataset.for_inference()
+        self._data = dataset.for_method(method)
         self.kind = getattr(self, "kind", f"infer_{method}")
         super().__init__(session, launch, dataset, self._data.prepare(session.runtime))
 

@@ -12,6 +12,7 @@ from fiddle import daglish
 from ..core.errors import UserError
 from ..layers import Attention, Block, Mlp, MoE, Norm, Rope
 from ..layers.context import Options
+from ..layers.pooling import Pooling
 
 LORA_TARGETS = ("query", "key", "value", "out", "gate", "up", "down")
 """The built-in layers' matrices. Together they also stand for every other `Linear` in a block."""
@@ -73,6 +74,11 @@ class Architecture:
         if self.rope and (self.rope.rotary_dim or self.head_dim) % 2:
             raise UserError(f"RoPE needs an even model_dim / num_heads, not {self.head_dim}.")
 
+    @property
+    def learns_positions(self) -> bool:
+        """Whether it has a table with a row for each position, which limits its context."""
+        return self.rope is None
+
     def attention_weights(self) -> int:
         """In the matrices of one layer."""
         return 2 * (self.num_heads + self.num_kv_heads) * self.head_dim * self.model_dim
@@ -110,6 +116,8 @@ class DecoderConfig:
     """Learned keys and values in each layer, which every token sees."""
     trained_tokens: tuple[int, ...] = ()
     """Their rows of the tables are trained beside adapters too."""
+    pooling: Pooling = dataclasses.field(default_factory=Pooling)
+    """How `embed` makes a vector of a text."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "lora_targets", tuple(self.lora_targets))

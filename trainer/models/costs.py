@@ -13,7 +13,7 @@ def flops_per_token(arch: Architecture, length: int) -> float:
     return 6.0 * weights + 12 * arch.num_layers * arch.num_heads * arch.head_dim * length
 
 
-def step_bytes(config: DecoderConfig, length: int, load: Load, scans: bool) -> dict[str, int]:
+def step_bytes(config: DecoderConfig, length: int, load: Load) -> dict[str, int]:
     """An estimate of what a step holds on an accelerator beside the state. Its factors were fitted
     to the programs that XLA compiles for an H100."""
     arch, sizes = config.architecture, load.mesh_sizes
@@ -50,3 +50,23 @@ def step_bytes(config: DecoderConfig, length: int, load: Load, scans: bool) -> d
         "activations": int(narrow * tokens * layers * kept + max(block, loss)),
         "narrowed weights": copies,
     }
+
+
+def encoder_decoder_flops(
+    arch: Architecture, encoder_layers: int, source: int, target: int
+) -> float:
+    """In training, for a row with so many tokens on each side."""
+    decoder_layers, attention = arch.num_layers - encoder_layers, arch.attention_weights()
+    block, cross = attention + arch.mlp_weights(0), decoder_layers * attention / 2
+    weights = source * (encoder_layers * block + cross)
+    weights += target * (decoder_layers * block + cross + arch.model_dim * arch.vocab_size)
+    pairs = encoder_layers * source**2 + decoder_layers * target * (source + target)
+    return 6.0 * weights + 12 * arch.num_heads * arch.head_dim * pairs
+
+
+def unfused_attention_bytes(config: DecoderConfig, length: int, load: Load) -> int:
+    """The reference kernel holds a score and a probability for each pair of tokens."""
+    arch = config.architecture
+    keeps_all = load.trainable and config.layer_options.remat == "none"
+    heads = load.rows * arch.num_heads // load.mesh_sizes["tensor"]
+    return 8 * heads * length * min(length, 1024) * (arch.num_layers if keeps_all else 2)

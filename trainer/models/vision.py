@@ -12,7 +12,8 @@ from ..core.protocols import Batch, Metrics
 from ..layers import Context, Linear, weight
 from ..layers.dropout import fold
 from .config import Architecture, DecoderConfig
-from .decoder import Decoder, InputEmbeddings
+from .decoder import Decoder
+from .transformer import InputEmbeddings
 
 _ENCODER_KEYS = 2**20  # Folded into the row keys, to keep them apart from the decoder's layers'.
 ImageShape = tuple[int, int, int]

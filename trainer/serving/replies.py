@@ -36,7 +36,7 @@ class Reply:
             else None
         )
         self._offsets: dict[int, int] = {}
-        self.prompt_tokens = sum(len(request.prompt) for request in requests)
+        self.prompt_tokens = sum(len(request.source or request.prompt) for request in requests)
         self.completion_tokens = 0
         chat = "chat.completion.chunk" if api_request.stream else "chat.completion"
         self._head = {

@@ -20,7 +20,8 @@ from ..core import trees
 from ..core.arithmetic import round_up
 from ..core.protocols import Batch, Metrics, PackingDataset, Tree
 from ..inference.engine import Engine
-from ..inference.scheduler import Generation, Scheduler
+from ..inference.generation import Generation
+from ..inference.scheduler import Scheduler
 from ..inference.settings import EngineSettings, Sampling
 from ..job import reference
 from ..job.finder import CheckpointFinder
@@ -130,7 +131,9 @@ class Checks:
         engine = Engine(self._model, view_on(mesh, self._state.params), mesh, settings)
         image = row["image"][0] if engine.image_tokens else None
         sampling = Sampling(max_new_tokens=new, prompt_logprobs=True)
-        scheduler, item = Scheduler(engine), Generation(prompt, len(prompt), sampling, image=image)
+        source = row["source"][0, : len(prompt)].tolist() if "source" in row else []
+        item = Generation(prompt, len(prompt), sampling, image=image, source=source)
+        scheduler = Scheduler(engine)
         scheduler.submit(item)
         while scheduler.load:
             scheduler.dispatch()
@@ -142,6 +145,7 @@ class Checks:
             "weights": tokens[:, 1:] * 0 + 1.0,
         }
         batch |= {"image": row["image"]} if engine.image_tokens else {}
+        batch |= {"source": np.array([source])} if source else {}
         score = jax.jit(functools.partial(self._model.apply, method="score"))
         full = score({"params": self._state.params}, batch)["token_logprobs"][0]
         gap = np.abs(np.array([*(item.prompt_logprobs or ()), *item.logprobs]) - full).max()

@@ -22,9 +22,8 @@ from ..job.folder import Launch
 from ..job.session import Session
 from ..kernels.quantized import dequantized, is_quantized
 from ..loops.follow import open_weights
-from ..models import lora
-from ..models.classifier import Classifier
-from ..models.decoder import Decoder
+from ..models import classifier, lora
+from ..models.transformer import Transformer
 
 _ALWAYS_TOLD = (
     "num_train_steps",
@@ -50,16 +49,16 @@ def export(
         raise UserError("Export runs in one process; a checkpoint opens on any devices.")
     session, weights = open_weights(experiment, launch)
     task, named = session.task, trees.flatten(dequantized(weights.params))
-    if not isinstance(task.model, Decoder):
+    if not isinstance(task.model, Transformer):
         raise UserError(
-            f"Only the built-in decoder has a Hugging Face form, not {type(task.model).__name__}."
+            f"Only our text models have a Hugging Face form, not {type(task.model).__name__}."
         )
     if task.model.config.prefix_length:
         raise UserError("A learned prefix (prefix_length) has no Hugging Face form.")
     base = task.pretrained if isinstance(task.pretrained, HubWeights) else None
     trained = task.trainable(named) if task.learner else ()
-    is_classifier = isinstance(task.model, Classifier)
-    trained = [name for name in trained if not (is_classifier and name == "head")]
+    is_classifier = isinstance(task.model, classifier.Classifier)
+    trained = [name for name in trained if not (is_classifier and classifier.is_added(name))]
     if adapter and (
         base is None
         or not all(map(lora.is_adapter, trained))
@@ -83,7 +82,8 @@ def export(
             hub.write_model(*model, base, dtype)
         name, base_name = session.experiment.qualified_name(), base.name if base else None
         settings, results = _account(session, launch, weights.step)
-        write_card(draft, name, base_name, adapter, is_classifier, weights.step, settings, results)
+        purpose = hub.task_names(task.model)[0]
+        write_card(draft, name, base_name, adapter, purpose, weights.step, settings, results)
     console.say(f"Exported step {weights.step} to {target}")
     if base and dtype != "float32" and weights.step and not task.model.config.lora_rank:
         least = float(jax.numpy.finfo(dtype).eps) / 2
@@ -108,7 +108,7 @@ def _is_over(base: HubWeights, session: Session, params: Tree) -> bool:
 
     def is_kept(name: str, published: Any) -> bool:
         pair = ours[name], session.hold(name, published)
-        is_added = lora.is_adapter(name) or name == "head"
+        is_added = lora.is_adapter(name) or classifier.is_added(name)
         return is_added or jax.tree.all(jax.tree.map(np.array_equal, *pair))
 
     return all(base.load(trees.flatten(session.float_layout), is_kept).values())

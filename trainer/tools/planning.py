@@ -23,6 +23,7 @@ from ..job.session import Session, first_row
 from ..kernels.page_store import Store
 from ..layers.stack import map_stores
 from ..models.decoder import Decoder
+from ..models.encoder_decoder import EncoderDecoder
 from ..tasks.steps import train_step
 from .topology import MAX_SIMULATED_DEVICES
 
@@ -117,7 +118,11 @@ class JobPlan:
             return jax.tree.map(lambda x: _abstract(x, runner.pool_sharding), store)
 
         batcher = Batcher(
-            self._context, settings.page_size, settings.decode_slots, windows=cache.windows
+            self._context,
+            settings.page_size,
+            settings.decode_slots,
+            windows=cache.windows,
+            with_sources=isinstance(model, EncoderDecoder),
         )
         inputs = batcher.arrays([Span((0,), 0, (0,))], settings.decode_slots, 1)
         inputs = jax.tree.map(lambda x: _abstract(x, backend.replicated), inputs)
@@ -133,8 +138,10 @@ class JobPlan:
 
     @property
     def _cache_layout(self) -> capacity.CacheLayout:
-        spec = self.model.cache_spec()
-        return capacity.CacheLayout(spec, self._cache_dtype, self._settings, self._context)
+        spec, has_source = self.model.cache_spec(), isinstance(self.model, EncoderDecoder)
+        return capacity.CacheLayout(
+            spec, self._cache_dtype, self._settings, self._context, has_source
+        )
 
     def _can_decode(self) -> bool:
         try:

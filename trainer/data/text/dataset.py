@@ -70,10 +70,7 @@ class TextDataset(Dataset):
         return files.digest(contents)
 
     def batches(self, start: int, rows: range) -> Iterator[Batch]:
-        # A row of a single document needs no mask beyond the causal one, which is faster.
-        is_packed = self.purpose == "infer" or any(
-            len(t.corpus.examples) > 1 or not t.corpus.only_documents for t in self._tables
-        )
+        is_packed = self._needs_segments()
         for numbers, draws in self._order.batches(start, rows):
             batch = self._tables[0].read(numbers[:0], draws[:0], self._length)
             batch = {
@@ -116,6 +113,12 @@ class TextDataset(Dataset):
                 inputs, _ = self._tables[index].locate(own, draws[places], self._length)
                 board.add(index, inputs, output["losses"][places], output["correct"][places])
         return board.metrics(), board.records()
+
+    def _needs_segments(self) -> bool:
+        """A row of a single document needs no mask beyond the causal one, which is faster."""
+        return self.purpose == "infer" or any(
+            len(t.corpus.examples) > 1 or not t.corpus.only_documents for t in self._tables
+        )
 
     def _cut(self, corpus: Corpus) -> Rows:
         if self.is_training and self.packing and corpus.only_documents:

@@ -63,11 +63,7 @@ def examples_of(row: dict[str, Any], tokenizer: Tokenizer, training: bool) -> li
             for index, choice in enumerate(choices)
             if index == label or not training
         ]
-    if "text" not in row and str(row.get("label")).strip().lower() == "false":
-        raise UserError(
-            "label is false, which marks a bad answer, and meshloop would score it as a good one. "
-            "Remove such rows, or add --fdl.columns='{label: ignore}'."
-        )
+    refuse_bad_answer(row)
     if row.keys() >= set(_SHAPES[1]):
         return [
             continuation(Kind.COMPLETION, text_field(row, "prompt"), text_field(row, "completion"))
@@ -77,6 +73,14 @@ def examples_of(row: dict[str, Any], tokenizer: Tokenizer, training: bool) -> li
         return [Example(Kind.CHAT, *chat.render_with_answers(template_of(tokenizer), turns))]
     is_chunked = isinstance(row["text"], Iterator)
     return [Example(Kind.DOCUMENT, row["text"] if is_chunked else text_field(row, "text"))]
+
+
+def refuse_bad_answer(row: dict[str, Any]) -> None:
+    if "text" not in row and str(row.get("label")).strip().lower() == "false":
+        raise UserError(
+            "label is false, which marks a bad answer, and meshloop would score it as a good one. "
+            "Remove such rows, or add --fdl.columns='{label: ignore}'."
+        )
 
 
 def all_text(sources: Iterable[Source]) -> Iterator[str]:

@@ -68,8 +68,7 @@ class GroupDataset(PackingDataset):
         weights = [weight for _, weight in mixture]
         changes = changes_of_weights(self.source.files, self.mixture_schedule, self.batch_size)
         self._order = RowOrder(self, list(zip(spans, weights, strict=True)), self.seed, changes)
-        field = "shared_size" if self.shares_prompts else "size"
-        self.sizes = np.concatenate([table.entries[field] for table in self.tables])
+        self.sizes = self._sizes()
         self._extent = float(self.sizes.mean()), int(self.sizes.max())
         self.reference = np.full((len(self.sizes), self.answers), np.nan, np.float32)
         self._content = files.digest([content for content, _ in opened], weights)
@@ -156,6 +155,10 @@ class GroupDataset(PackingDataset):
     def finish(self, number: int, outputs: Record) -> Record:
         """An example's record."""
         return {"id": self.record(number)["id"]} | {n: x.tolist() for n, x in outputs.items()}
+
+    def _sizes(self) -> np.ndarray:
+        field = "shared_size" if self.shares_prompts else "size"
+        return np.concatenate([table.entries[field] for table in self.tables])
 
     def _locate(self, number: int) -> tuple[GroupTable, int]:
         index = int(np.searchsorted(self._firsts, number, side="right")) - 1

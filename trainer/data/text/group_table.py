@@ -54,6 +54,10 @@ class GroupTable:
         spans = (self._span(self._ends, number) for number in range(own.start, own.stop))
         return [Tokens(self.ids[span], self._scored[span]) for span in spans]
 
+    def lengths(self) -> np.ndarray:
+        """The inputs of each sequence, group after group."""
+        return np.diff(self._ends, prepend=0) - 1
+
     def record(self, index: int) -> Record:
         """It has the row's `id` and `where` it stands."""
         return json.loads(self._records[self._span(self.entries["record"], index)].tobytes())

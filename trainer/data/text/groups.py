@@ -18,6 +18,7 @@ import numpy as np
 from ...core.arithmetic import cdiv, round_up
 from ...core.protocols import Batch
 from .rows import pack_windows
+from .tokenizers import Tokenizer
 
 _ROW_MULTIPLE = 64
 _SHORTEST_FULL_ROW, _LONGEST_CHOSEN_ROW = 384, 1024
@@ -41,6 +42,22 @@ class Group(NamedTuple):
     sequences: Sequence[Tokens]
     values: Mapping[str, Any] = {}
     """Further fields of the whole example."""
+
+
+def framed(
+    tokenizer: Tokenizer, text: str, most: int, ending: tuple[int, ...] = ()
+) -> tuple[list[int], bool]:
+    """At `most` so many ids, the tokenizer's special ones included, and whether it was cut off.
+    `ending` serves where the tokenizer adds none."""
+    text.encode()  # It refuses half of a surrogate pair.
+    ids, ending = tokenizer.encode(text), tokenizer.suffix or ending
+    ids, room = [*tokenizer.missing_prefix(ids), *ids], max(most - len(ending), 0)
+    return [*ids[:room], *ending], len(ids) > room
+
+
+def as_inputs(ids: Any) -> Tokens:
+    """All are inputs, and the last has the one weight, by a target that means nothing."""
+    return Tokens(np.append(ids, 0), np.arange(len(ids) + 1) == len(ids))
 
 
 def shared_length(sequences: Sequence[Tokens]) -> int:
@@ -118,6 +135,16 @@ class RowFormat:
                 rows.append(_Row(self))
                 left = rows[-1].take(group, left, shared)
                 assert rows[-1].parts, "A group is longer than a row."
+        return self._batch_of(rows)
+
+    def write(self, rows: Sequence[Sequence[Group]]) -> Batch:
+        """For groups that have been given their rows already, and that share no prompt."""
+        filled = [_Row(self) for _ in rows]
+        for row, groups in zip(filled, rows, strict=True):
+            row.parts = [(group, list(group.sequences), 0) for group in groups]
+        return self._batch_of(filled)
+
+    def _batch_of(self, rows: Sequence[_Row]) -> Batch:
         batch = self.zeros(len(rows))
         for index, row in enumerate(rows):
             row.write(batch, index)

@@ -14,7 +14,7 @@ from ..io.fields import text_field
 from ..io.sources import Source
 from .group_dataset import GroupDataset
 from .group_table import Entry, Unusable
-from .groups import Group, RowFormat
+from .groups import Group, RowFormat, framed
 from .pairs import read_at_end
 from .predictions import Predictions
 
@@ -41,16 +41,13 @@ class LabelledTexts(GroupDataset):
 
     def convert(self, row: Record) -> Entry:
         assert self.tokenizer
-        tokenizer, text = self.tokenizer, text_field(row, "text")
-        text.encode()  # It refuses half of a surrogate pair.
-        ids = tokenizer.encode(text)
+        text = text_field(row, "text")
+        ids, is_cut = framed(self.tokenizer, text, self.seq_len)
         if not (text.strip() or self.for_prediction):
             raise Unusable("have no text")
-        ids, room = [*tokenizer.missing_prefix(ids), *ids], self.seq_len - len(tokenizer.suffix)
-        framed = np.array([*ids[:room], *tokenizer.suffix] or [self.pad_id or 0])
         record = {"row": row} if self.for_prediction else {"label": self._number_of(row)}
-        notes = [f"are cut off by seq_len={self.seq_len}"] * (len(ids) > room)
-        return Entry([read_at_end(framed, self.pad_id)], record, notes)
+        notes = [f"are cut off by seq_len={self.seq_len}"] * is_cut
+        return Entry([read_at_end(np.array(ids or [self.pad_id or 0]), self.pad_id)], record, notes)
 
     def row_format(self, length: int) -> RowFormat:
         fields = {"labels": np.zeros((), np.int32)}
@@ -74,7 +71,7 @@ class LabelledTexts(GroupDataset):
             name=self.name,
             batch_size=self.batch_size,
             texts=dataclasses.replace(self, packing=False, for_prediction=True),
-            describe=functools.partial(_prediction, self.labels),
+            describe=lambda x: _prediction(self.labels, x["logits"]) if "logits" in x else {},
         )
 
     def _number_of(self, row: Record) -> int:

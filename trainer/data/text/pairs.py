@@ -18,7 +18,7 @@ from .conversation import Conversation, Message
 from .examples import Example, Kind, continuation
 from .group_dataset import GroupDataset
 from .group_table import Entry, Unusable
-from .groups import Group, RowFormat, Tokens
+from .groups import Group, RowFormat, Tokens, as_inputs
 from .predictions import Predictions
 from .tokenize import encode_examples
 from .tokenizers import Tokenizer
@@ -146,10 +146,8 @@ class RewardedTexts(RewardPairs):
 
 
 def read_at_end(ids: np.ndarray, pad_id: int | None) -> Tokens:
-    """Marks the last token that is not padding, where Transformers' classifiers read a sequence.
-    A dummy target follows it, so that it alone has a weight."""
-    end = np.flatnonzero(ids != pad_id).max(initial=0) + 1
-    return Tokens(np.append(ids[:end], 0), np.arange(end + 1) == end)
+    """As Transformers reads a sequence: at its last token that is not padding."""
+    return as_inputs(ids[: np.flatnonzero(ids != pad_id).max(initial=0) + 1])
 
 
 def _are_alike(sides: list[Tokens]) -> bool:

@@ -1,8 +1,7 @@
-"""Texts for a classifier's `infer`: one to a row, in order."""
+"""A group dataset's examples for `infer`: one to a row, in order."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -13,10 +12,10 @@ from .group_dataset import GroupDataset
 
 @dataclasses.dataclass(kw_only=True)
 class Predictions(Dataset):
-    """Each record has its row's columns, and what `describe` makes of its `logits`."""
+    """Each record has its row's columns, and what `describe` makes of its outputs."""
 
     texts: GroupDataset
-    describe: Callable[[Any], Record]
+    describe: Callable[[Record], Record] = lambda outputs: {}
 
     def prepare(self, runtime: ConfigDict) -> str:
         return self.texts.prepare(runtime)
@@ -32,5 +31,4 @@ class Predictions(Dataset):
     def records(self, first_example: int, rows: Iterator[Record]) -> Iterator[Record]:
         for number, outputs in enumerate(rows, first_example):
             own = self.texts.record(number)
-            described = self.describe(outputs["logits"]) if "logits" in outputs else {}
-            yield {"id": own["id"]} | own["row"] | outputs | described
+            yield {"id": own["id"]} | own["row"] | outputs | self.describe(outputs)

@@ -76,11 +76,13 @@ class PackedRows(Rows):
     has its last token as an input too.
     """
 
-    def __init__(self, corpus: Corpus, length: int, purpose: str, packing: bool) -> None:
+    def __init__(
+        self, corpus: Corpus, length: int, purpose: str, packing: bool, every_token: bool = False
+    ) -> None:
         self.corpus, self._length = corpus, length
-        self._training, self._whole = purpose == "train", purpose == "infer"
+        self._training, self._whole = purpose == "train", every_token or purpose == "infer"
         self.facts = {"too_long": 0, "dropped": 0, "row_length": length}
-        name = f"rows-{length}-{purpose}-{packing:d}"
+        name = f"rows-{length}-{purpose}-{packing:d}-{type(self).__name__}"
         folder = built_once(corpus.folder / name, lambda draft: self._plan(draft, packing))
         self.facts = json.loads((folder / "rows.json").read_text())
         self._spans = mapped(folder / "spans.bin", np.int64).reshape(-1, 2)

@@ -26,7 +26,7 @@ def obstacle(query: jax.Array, *others: Any) -> str | None:
     heads = len(arrays[0].data) if isinstance(arrays[0], Store) else arrays[0].shape[2]
     if max(sizes) > MOST_HEAD_DIM or query.shape[2] // heads > MOST_QUERIES:
         return f"the CPU's takes heads of up to {MOST_HEAD_DIM}, in groups of {MOST_QUERIES}"
-    return mask.beyond_fused_kernels()
+    return mask.beyond_fused_kernels(takes_bias=True)
 
 
 def attention(
@@ -37,7 +37,7 @@ def attention(
     scale: float,
     dtype: str,
 ) -> jax.Array:
-    arrays = *map(jnp.float32, (query, key, value)), mask.segment_ids
+    arrays = *map(jnp.float32, (query, key, value)), _bias(mask, query.shape[1]), mask.segment_ids
     return _attend(_settings(mask, scale, dtype), mask.sinks, *arrays)
 
 
@@ -64,11 +64,23 @@ def paged_attention(
     starts, ends, table = map(jnp.int32, (positions[:, 0], ends, table))
     pages: Any = {"page_size": keys.data.shape[2], "num_pages": keys.num_pages}
     call = call._replace(starts=starts, ends=ends, table=table, table_width=table.shape[1], **pages)
+    call = _with_bias(call, _bias(mask, table.shape[1] * call.page_size))
     if mask.sinks is None:
         return _run(call)[0]
     out, log_totals = _run_with_totals(call)
     is_written = (positions < ends[:, None])[:, None]
     return with_sinks(out, jnp.where(is_written, log_totals, 0), mask.sinks)[0]
+
+
+def _bias(mask: AttentionMask, length: int) -> jax.Array | None:
+    """In the order of the keys, for sequences of up to that length."""
+    if mask.bias is None:
+        return None
+    return jnp.float32(mask.bias_at(jnp.arange(length - 1, -length, -1)))
+
+
+def _with_bias(call: Attention, bias: jax.Array | None) -> Attention:
+    return call if bias is None else call._replace(bias=bias, reach=bias.shape[1] // 2)
 
 
 def _settings(mask: AttentionMask, scale: float, dtype: str) -> tuple[Any, ...]:
@@ -98,14 +110,15 @@ def _run_with_totals(call: Attention) -> tuple[jax.Array, jax.Array]:
     return _run(call._replace(log_totals=floats(len(call.query), call.heads, call.length)))
 
 
-def _whole_rows(settings: Any, query: Any, key: Any, value: Any, segments: Any) -> Attention:
+def _whole_rows(
+    settings: Any, query: Any, key: Any, value: Any, bias: Any, segments: Any
+) -> Attention:
     def pool(x: jax.Array) -> Pool:
         _, length, heads, size = x.shape
         return Pool(x, None, None, 4, size, size, length * heads * size, heads * size)
 
-    return _call(settings, query, pool(key), pool(value), key.shape[2])._replace(
-        segment_ids=segments
-    )
+    call = _call(settings, query, pool(key), pool(value), key.shape[2])
+    return _with_bias(call, bias)._replace(segment_ids=segments)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -127,11 +140,12 @@ def _backward(settings: Any, saved: Any, outer: jax.Array) -> tuple[Any, ...]:
     call = call._replace(out=out, log_totals=log_totals, block=_even_block(length, MOST_QUERIES))
     by_group = rows, length, heads // call.group, call.group
     results = floats(*arrays[0].shape), floats(*by_group, size), floats(*by_group, out.shape[3])
-    d_query, *parts = launch(
-        "attention.attention_gradient", rows * heads, AttentionGradient(call, outer, *results)
-    )
+    by_row = None if call.bias is None else floats(rows, *call.bias.shape)
+    gradient = AttentionGradient(call, outer, *results, by_row)
+    d_query, *parts = launch("attention.attention_gradient", rows * heads, gradient)
+    d_bias = parts.pop().sum(0) if by_row else None
     d_sinks = sinks_gradient(out, log_totals, sinks, outer)
-    return d_sinks, d_query, *(sum(jnp.unstack(part, axis=3)) for part in parts), None
+    return d_sinks, d_query, *(sum(jnp.unstack(part, axis=3)) for part in parts), d_bias, None
 
 
 _attend.defvjp(_forward, _backward)

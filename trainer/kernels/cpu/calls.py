@@ -88,6 +88,9 @@ class Attention(NamedTuple):
     scale: float
     softcap: float
     """Zero is none."""
+    bias: Buffer = None
+    """[heads, 2 * reach + 1]: for a key that lies from `reach` before a query to as far after."""
+    reach: int = 0
     segment_ids: Buffer = None
     log_totals: Buffer = None
     """[rows, heads, length]: the log of each softmax's denominator."""
@@ -107,6 +110,8 @@ class AttentionGradient(NamedTuple):
     d_query: Buffer
     d_keys: Buffer
     d_values: Buffer
+    d_bias: Buffer
+    """A part for each row."""
 
 
 class Norm(NamedTuple):

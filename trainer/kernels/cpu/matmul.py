@@ -74,9 +74,12 @@ def einsum(
     return _run(call)
 
 
-def through(rows: jax.Array, matrix: Any, dtype: str, bounds: Any = None) -> jax.Array:
+def through(
+    rows: jax.Array, matrix: Any, dtype: str, bounds: Any = None, used: Any = None
+) -> jax.Array:
     """[n, in] through a matrix [out, in], which may be packed. With `bounds`, it may be a stack
-    with a matrix for each group of rows. Rows outside all groups are left unwritten."""
+    with a matrix for each group of rows. Rows outside all groups are left unwritten, and those
+    after the first `used` give zeros."""
     *stack, columns, depth = matrix.shape
     if isinstance(matrix, PackedMatrix) and (matrix.dtype, dtype) == ("float32", "bfloat16"):
         matrix = matrix.astype(dtype)
@@ -88,7 +91,9 @@ def through(rows: jax.Array, matrix: Any, dtype: str, bounds: Any = None) -> jax
     left, layout = _stored(rows, False)
     layouts, sizes = (layout._replace(group_stride=0), right[1]), (len(rows), columns, depth)
     call = Product(tile, left, right[0], floats(*sizes[:2]), *layouts, *sizes, math.prod(stack))
-    return _run(call._replace(bounds=bounds, **scales))
+    return _run(
+        call._replace(bounds=bounds, used_rows=None if used is None else used[None], **scales)
+    )
 
 
 def gradients_through(

@@ -1,7 +1,8 @@
 """What a family of published models must tell about itself."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import fiddle as fdl
@@ -10,10 +11,12 @@ import numpy as np
 from ...core.errors import UserError
 from ..config import Architecture, block_config
 from ..decoder import Decoder
+from ..transformer import Transformer
 
 HubConfig = dict[str, Any]
 
 _OF_THE_OLD_FOLDER = ("auto_map", "transformers_version", "quantization_config")
+_TOKEN_HEAD = r"unembedding$|output_"
 _REWRITTEN = ("rope_scaling", "layer_types")
 _ACTIVATIONS = {
     "gelu_new": "gelu_tanh",
@@ -72,25 +75,41 @@ class Tensor(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Family:
-    """How the models of one Hugging Face `model_type` map onto the decoder."""
+    """How the models of one Hugging Face `model_type` map onto meshloop's."""
 
     model_type: str
     class_name: str
     """Of its language model in Transformers."""
     read_config: Callable[[HubConfig], Architecture]
     """Takes a config that Transformers has resolved. It may return a subclass with more fields."""
-    tensors: Callable[[Architecture], list[Tensor]]
+    tensors: Callable[[Any], list[Tensor]]
     write_config: Callable[[Architecture], HubConfig] | None = None
     """Without it, only models that came from this family can be exported to it."""
     block: Callable[[fdl.Config, Any, int], fdl.Config] | None = None
     """Changes the config of the standard block, given the architecture and the block's index."""
-    decoder: type[Decoder] = Decoder
+    decoder: type[Transformer] = Decoder
+    """The class of its models."""
     base_prefix: str = "model."
     """Files saved from the bare model lack this at the start of each name."""
+    head_prefixes: tuple[str, ...] = ("lm_head.", "score.")
+    """Starts of the names that never have `base_prefix`."""
     buffers: str = r"\.rotary_emb\.inv_freq$"
     """A pattern for tensors that older files hold although they follow from the config."""
     renamed: tuple[tuple[str, str], ...] = ()
     """Starts of names in its files, each with the start that `tensors` has in its place."""
+    old_endings: tuple[tuple[str, str], ...] = ()
+    """The same for ends of names, which only older files have."""
+    copies: tuple[tuple[str, str], ...] = (("lm_head.weight", "embedding"),)
+    """Further names under which a file may hold a tied weight of ours."""
+    classifier: tuple[Tensor, ...] = (Tensor("score.weight", ("head",)),)
+    pooler: tuple[Tensor, ...] = ()
+    """Comes before the classifier. Any model's file may have it, or lack it."""
+    complete_config: Callable[[HubConfig, Callable[[], Collection[str]]], HubConfig] = (
+        lambda config, tensor_names: config
+    )
+    """Adds to a config.json what only the names of the file's tensors show."""
+    written_keys: tuple[str, ...] = ()
+    """Keys that Transformers overwrites as it resolves a config, but that stay as written."""
     left_out: Callable[[HubConfig], tuple[str, ...]] = lambda config: ()
     """Starts of the names of parts that are no part of the language model, and are not read."""
     exported_config: Callable[[HubConfig], HubConfig] = lambda config: config
@@ -101,10 +120,21 @@ class Family:
         return self.block(standard, arch, index) if self.block else standard
 
     def tensor_name(self, in_file: str) -> str:
+        """As `tensors` has it."""
+        name = in_file
         for theirs, ours in self.renamed:
             if in_file.startswith(theirs):
-                return ours + in_file.removeprefix(theirs)
-        return in_file
+                name = ours + in_file.removeprefix(theirs)
+                break
+        for old, new in self.old_endings:
+            name = name.removesuffix(old) + new if name.endswith(old) else name
+        is_bare = not name.startswith((self.base_prefix, *self.head_prefixes))
+        return self.base_prefix * is_bare + name
+
+    def classifier_tensors(self, arch: Architecture) -> list[Tensor]:
+        """Those of its classifier, which has no head for tokens."""
+        kept = [t for t in self.tensors(arch) if not re.match(_TOKEN_HEAD, t.weights[0])]
+        return [*kept, *self.pooler, *self.classifier]
 
     def name_in_file(self, name: str) -> str:
         for theirs, ours in self.renamed:

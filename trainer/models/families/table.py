@@ -11,7 +11,7 @@ import fiddle as fdl
 from ...core import imports
 from ...core.errors import UserError
 from ..config import Architecture
-from ..decoder import Decoder
+from ..transformer import Transformer
 from .common import Family, HubConfig
 
 _families: dict[str, Family] = {}
@@ -49,6 +49,7 @@ def resolve(config: HubConfig) -> HubConfig:
             reason = " ".join(str(error).split())
             raise UserError(f"Transformers refuses config.json: {reason:.300}") from None
     resolved = json.loads(read.to_json_string(use_diff=False))
+    resolved |= {key: config[key] for key in family.written_keys if key in config}
     return resolved | {"model_type": family.model_type, "_name_or_path": ""}
 
 
@@ -59,7 +60,7 @@ def architecture_of(resolved: HubConfig) -> Architecture:
         raise UserError(f"config.json lacks {key}.") from None
 
 
-def express(model: Decoder, original: HubConfig) -> tuple[Family, HubConfig]:
+def express(model: Transformer, original: HubConfig) -> tuple[Family, HubConfig]:
     """A family and a config that give exactly this model, but for biases that are then zero.
     `original` is the config that the model came from, if any."""
     gaps: list[Any] = []
@@ -82,7 +83,7 @@ def express(model: Decoder, original: HubConfig) -> tuple[Family, HubConfig]:
     raise UserError(f"No Hugging Face family has this architecture.{min(gaps, default=[''])[-1]}")
 
 
-def _differences(model: Decoder, family: Family, said: Architecture) -> list[str]:
+def _differences(model: Transformer, family: Family, said: Architecture) -> list[str]:
     arch = model.config.architecture
     if set(said.biases) >= set(arch.biases):
         said = dataclasses.replace(said, biases=arch.biases)

@@ -46,21 +46,45 @@ def _floats(address: int, stride: int, depth_first: int) -> Operand:
     return Operand(address, stride, 4, depth_first, 0)
 
 
+@helper
+def _segments(ids: int, first: int, last: int) -> tuple[int, int]:
+    """The lowest and the highest id at these positions."""
+    low = high = int32_at(ids + 4 * first)
+    for position in range(first, last + 1):
+        own = int32_at(ids + 4 * position)
+        low, high = min(low, own), max(high, own)
+    return low, high
+
+
 @routine
 def first_key(call: int, row: int, first: int, last: int) -> int:
     """Before which the queries at these positions see none, in whole vectors."""
     p = _read_attention(call)
     key, ids = max(0, first - p.window + 1), p.segment_ids + 4 * row * p.length
     if p.segment_ids:
-        low = high = int32_at(ids + 4 * first)
-        for position in range(first, last + 1):
-            low, high = (
-                min(low, int32_at(ids + 4 * position)),
-                max(high, int32_at(ids + 4 * position)),
-            )
+        low, high = _segments(ids, first, last)
         while not low <= int32_at(ids + 4 * key) <= high:
             key += 1
     return key - key % LANES
+
+
+@routine
+def end_of_keys(call: int, row: int, first: int, last: int, end: int) -> int:
+    """From which on the queries at these positions see none, in a sequence of length `end`."""
+    p = _read_attention(call)
+    if p.causal:
+        return min(end, last + 1)
+    if p.segment_ids:
+        ids = p.segment_ids + 4 * row * p.length
+        low, high = _segments(ids, first, last)
+        while not low <= int32_at(ids + 4 * end - 4) <= high:
+            end -= 1
+    return end
+
+
+@helper
+def _bias_offset(p: Any, head: int, position: int, key: int) -> int:
+    return 4 * (head * (2 * p.reach + 1) + p.reach + key - position)
 
 
 @helper
@@ -141,7 +165,7 @@ def attention(call: int, task: int, scratch: int) -> None:
         end = min(int32_at(p.ends + 4 * row), p.table_width * p.page_size)
     position = start + token
     queries = group * max(min(tokens, end - position), 0)
-    end = min(end, position + tokens) if p.causal else end
+    end = end_of_keys(call, row, position, position + tokens - 1, end)
     first = (row * p.length + token) * p.heads + head * group
     scores, mixed, statistics = scratch + _SCORES, scratch + _MIXED, scratch + _STATISTICS
 
@@ -162,8 +186,11 @@ def attention(call: int, task: int, scratch: int) -> None:
         for n in range(queries):
             own, before = scores + n * _SCORE_ROW, float_at(statistics + 8 * n)
             top, sums, place = vector(before), vector(0.0), position + n // group
+            bias = p.bias + _bias_offset(p, head * group + n % group, place, key)
             for m in range(0, count, LANES):
                 x = _scaled(p, load(own + 4 * m, LANES))
+                if p.bias:
+                    x += load(bias + 4 * m, count - m)
                 x = _visible(p, row, place, key + m, count - m, x)
                 store(own + 4 * m, x, LANES)
                 top = maximum(x, top)
@@ -212,6 +239,9 @@ def attention_gradient(call: int, task: int, scratch: int) -> None:
     for token in range(p.length):
         invoke("memset", (d_keys + token * narrow, 0, 4 * size))
         invoke("memset", (d_values + token * wide, 0, 4 * width))
+    d_bias = g.d_bias + 4 * row * p.heads * (2 * p.reach + 1)
+    if p.bias:
+        invoke("memset", (d_bias + _bias_offset(p, head, p.reach, 0), 0, 8 * p.reach + 4))
     for token in range(0, p.length, p.block):
         queries, place = min(p.block, p.length - token), first + token * p.heads
         query, d_query = p.query + 4 * size * place, g.d_query + 4 * size * place
@@ -223,7 +253,7 @@ def attention_gradient(call: int, task: int, scratch: int) -> None:
                 sums += load(out + at, width - m) * load(d_out + at, width - m)
             set_float(statistics + 4 * n, total(sums))
         key = begin = first_key(call, row, token, token + queries - 1)
-        end = token + queries if p.causal else p.length
+        end = end_of_keys(call, row, token, token + queries - 1, p.length)
         while key < end:
             count = min(_KEYS, end - key)
             keys, key_stride = _in_place(p.keys, row, head // p.group, key)
@@ -237,12 +267,18 @@ def attention_gradient(call: int, task: int, scratch: int) -> None:
                 mean = float_at(statistics + 4 * n)
                 for m in range(0, count, LANES):
                     at = n * _SCORE_ROW + 4 * m
-                    score = _scaled(p, load(scores + at, LANES))
-                    x = exp(_visible(p, row, token + n, key + m, count - m, score) - log_total)
+                    x = score = _scaled(p, load(scores + at, LANES))
+                    offset = _bias_offset(p, head, token + n, key + m)
+                    if p.bias:
+                        x += load(p.bias + offset, count - m)
+                    x = exp(_visible(p, row, token + n, key + m, count - m, x) - log_total)
                     store(scores + at, x, LANES)
+                    x *= load(d_scores + at, LANES) - mean
+                    if p.bias:
+                        store(d_bias + offset, load(d_bias + offset, count - m) + x, count - m)
                     if p.softcap:
                         x *= 1.0 - score * score / (p.softcap * p.softcap)
-                    store(d_scores + at, x * (load(d_scores + at, LANES) - mean) * p.scale, LANES)
+                    store(d_scores + at, x * p.scale, LANES)
             left, right = _floats(scores, _SCORE_ROW, 1), _floats(d_out, wide, 1)
             multiply(
                 tile, left, right, d_values + key * wide, wide, count, width, queries, 1, scratch
