@@ -57,7 +57,9 @@ def _over_pages(
     places = jax.tree.map(lambda x: jnp.repeat(x, query.shape[1], axis=0), context.placement.source)
     stores = host.variables[CACHE]
     rows = query.reshape(-1, 1, *query.shape[2:])
-    y = paged_attention(rows, stores["keys"], stores["values"], places, AttentionMask(), scale, dtype)
+    y = paged_attention(
+        rows, stores["keys"], stores["values"], places, AttentionMask(), scale, dtype
+    )
     return y.reshape(query.shape)
 
 

@@ -291,7 +291,9 @@ class Transformer(nn.Module):
         """The rows of a microbatch, or None for as many as there are."""
         tiles = [256 * m.num_experts // m.experts_per_token for m in self.config.layers_of(MoE)]
         tokens = tuning.microbatch_tokens(self.config.architecture.model_dim, max(tiles, default=0))
-        return tokens and max(1, tokens // batch["source" if "source" in batch else "inputs"].shape[1])
+        return tokens and max(
+            1, tokens // batch["source" if "source" in batch else "inputs"].shape[1]
+        )
 
     @nn.nowrap
     def scans(self, has_quantized_weights: bool) -> bool:

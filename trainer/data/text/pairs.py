@@ -105,7 +105,11 @@ class RewardPairs(Pairs):
             shares_prompts=False,
             pad_id=self.pad_id,
         )
-        return Predictions(**own, texts=texts, describe=lambda logits: {"reward": logits[0]})
+        return Predictions(
+            **own,
+            texts=texts,
+            describe=lambda x: {"reward": x["logits"][0]} if "logits" in x else {},
+        )
 
     def answered(self, row: Record, text: str) -> Tokens:
         """A row of prompts with a generated answer, in the same form and uncut."""
