@@ -99,9 +99,11 @@ class Finetune(LanguageModel):
         return kind
 
     def text_dataset(self, name: str, knob: str, is_training: bool = False) -> fdl.Config:
-        config, kind = super().text_dataset(name, knob, is_training), self._kind
-        if isinstance(self, WithObjective):  # It has rows of its own.
+        """Its class follows from the model, which a checkpoint may yet supply."""
+        config = super().text_dataset(name, knob, is_training)
+        if isinstance(self, WithObjective) or not self._is_frozen:
             return config
+        kind = self._kind
         if isinstance(arch := self.arch, EncoderDecoderArchitecture):
             if self.token_dtype != Finetune.token_dtype:
                 raise UserError("token_dtype has no effect: an encoder-decoder takes rows of text.")

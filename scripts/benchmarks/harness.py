@@ -18,6 +18,7 @@ from typing import Any
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 PEER_SCRIPTS = ROOT / "scripts/benchmarks/peers"
 GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
+T5, MINILM = "google/flan-t5-small", "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @dataclasses.dataclass

@@ -10,6 +10,7 @@ from typing import Any
 
 from harness import (
     GPT2,
+    MINILM,
     SMOLLM,
     Bench,
     Run,
@@ -73,15 +74,39 @@ def decoded(bench: Bench, path: pathlib.Path, model: Any = SMOLLM, **knobs: Any)
     return run
 
 
-def decode(bench: Bench) -> None:
+def decode(bench: Bench, model: str = SMOLLM) -> None:
     rows = uneven_requests(bench, 10 * bench.scale, seed=0)
     path = write_lines(bench.scratch / "requests.jsonl", rows)
     choices = [{"batch_size": size, "order": "output"} for size in (8, 16)]
     bench.compare(
-        f"Decoding {len(rows)} uneven requests with SmolLM2-135M",
-        {"meshloop": functools.partial(decoded, bench, path)},
-        transformers_settings(bench, "decode", choices, model=SMOLLM, file=path),
+        f"Decoding {len(rows)} uneven requests with {model}",
+        {"meshloop": functools.partial(decoded, bench, path, model)},
+        transformers_settings(bench, "decode", choices, model=model, file=path),
     )
+
+
+def embed(bench: Bench) -> None:
+    """Questions and passages. Our time includes writing the vectors, and the peer's tokenizing."""
+    questions = read_lines(bench.data_dir / "gsm8k_train.jsonl")[: 100 * bench.scale]
+    passages = read_lines(bench.data_dir / "lambada_test.jsonl")[: 100 * bench.scale]
+    texts = [row["question"] for row in questions] + [row["text"] for row in passages]
+    path = write_lines(bench.scratch / "texts.jsonl", [{"text": text} for text in texts])
+
+    def ours() -> Run:
+        flags = "--mode=infer", "--method=embed", "--model=hf.Pretrained"
+        run, job = bench.meshloop(*flags, pretrained=MINILM, eval_files=path)
+        run.speed = metrics(job, "infer_embed_test_validation")[0]["examples_per_second"]
+        return run
+
+    peer = functools.partial(bench.peer, "torch", "sentence_peer.py", model=MINILM, file=path)
+    theirs = {
+        f"sentence-transformers {dtype}, {size} at once": functools.partial(
+            peer, dtype=dtype, batch_size=size
+        )
+        for dtype, size in itertools.product(bench.peer_dtypes, (8, 32))
+    }
+    title = f"Embedding {len(texts):,} texts with {MINILM}"
+    bench.compare(title, {"meshloop": ours}, theirs, unit="texts/s")
 
 
 def llama_cpp(bench: Bench, kind: str, streams: int, prompt: int, new: int) -> Run:

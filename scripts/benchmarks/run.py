@@ -17,7 +17,7 @@ import serving
 import training
 from checkpoints import checkpoints
 from gpu import gpu
-from harness import Bench
+from harness import T5, Bench
 
 
 def apart(part: Callable[[Bench], None]) -> Callable[[Bench], None]:
@@ -59,6 +59,8 @@ SCALED: dict[str, Any] = {
     },
     "lora": training.lora,
     "decode": inference.decode,
+    "t5": functools.partial(inference.decode, model=T5),
+    "embed": inference.embed,
     "stream": functools.partial(inference.concurrent, streams=1),
     "data": apart(corpora.prepare),
     "checkpoints": apart(checkpoints),

@@ -85,8 +85,9 @@ class Scheduler:
         for window, size in engine.pool_sizes.items():
             if (needed := self._held_at_once(pages, window)) > size:
                 raise UserError(
-                    f"{source_length or prompt_length} prompt tokens and {max_new_tokens} new ones need {needed} "
-                    f"pages of {engine.page_size} tokens, but the pool has {size} (num_pages)."
+                    f"{source_length or prompt_length} prompt tokens and {max_new_tokens} new ones "
+                    f"need {needed} pages of {engine.page_size} tokens, but the pool has {size} "
+                    "(num_pages)."
                 )
 
     def submit(self, generation: Generation, urgent: bool = False) -> None:

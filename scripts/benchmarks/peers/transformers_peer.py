@@ -80,7 +80,8 @@ def decode(model: Any, tokenizer: Any, args: argparse.Namespace) -> float:
     rows.sort(
         key=lambda row: len(row["prompt"]) if args.order == "prompt" else row["max_new_tokens"]
     )
-    tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
+    if not model.config.is_encoder_decoder:
+        tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
     model.generation_config.eos_token_id = None
     start = time.perf_counter()
     for batch in batched(rows, args.batch_size):
@@ -102,7 +103,9 @@ def main() -> None:
     for name, default in {"seq_len": 1024, "rank": 8, "steps": 4}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype)
+    has_encoder = transformers.AutoConfig.from_pretrained(args.model).is_encoder_decoder
+    kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
+    model = kind.from_pretrained(args.model, dtype=args.dtype)
     if torch.cuda.is_available():
         model.cuda()
         torch.set_default_device("cuda")

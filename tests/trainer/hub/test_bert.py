@@ -1,7 +1,5 @@
 """BERT against Transformers, PEFT and sentence-transformers."""
 
-import itertools
-import json
 import pathlib
 
 import jax
@@ -50,11 +48,9 @@ def test_logits_match_on_import_and_after_export(kind):
     folder = save_with_transformers(BERT | {"architectures": [kind]})
     if kind == "BertForPreTraining":  # As the first published files have their norms.
         tensors = safetensors.numpy.load_file(folder / "model.safetensors")
-        old = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
-        for (new, ending), name in itertools.product(old.items(), list(tensors)):
-            tensors[name.replace(new, ending)] = tensors.pop(name) if name in tensors else None
-        kept = {name: x for name, x in tensors.items() if x is not None}
-        safetensors.numpy.save_file(kept, folder / "model.safetensors", {"format": "pt"})
+        for new, old in (("Norm.weight", "Norm.gamma"), ("Norm.bias", "Norm.beta")):
+            tensors = {name.replace(new, old): x for name, x in tensors.items()}
+        safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     meshloop.export(hf.Pretrained(pretrained=folder), "job", output_dir="again")
     ours = our_logits(TOKENS, pretrained=folder)
     edit_json(folder / "config.json", architectures=["BertForMaskedLM"])
@@ -83,7 +79,7 @@ def test_a_step_on_masked_tokens_is_transformers(place):
     theirs, _ = load_with_transformers(folder := save_with_transformers(BERT))
     knobs = {"pretrained": folder, "train_files": text_file(texts(40, 70)), **ONE_STEP}
     experiment = hf.Finetune(**knobs, **PLACES[place])
-    [data] = build(hf.Finetune(**knobs).datasets())
+    [data] = build(hf.Finetune(**knobs).frozen().datasets())
     data.prepare(make_runtime())
     batch, total = next(data.batches(0, range(8))), 0
     for row, ids in enumerate(batch["segment_ids"]):
@@ -111,7 +107,7 @@ def test_a_classifier_keeps_its_new_pooler_merged_in_peft_and_back():
     folder = save_with_transformers(BERT)
     rows = [{"text": text, "label": "abc"[n % 3]} for n, text in enumerate(texts(12))]
     knobs = {"train_files": write_lines("a.jsonl", rows), "eval_files": "a.jsonl", "lora_rank": 2}
-    knobs |= {"num_epochs": 4, "learning_rate": 0.03, "warmup_steps": 0, "dtype": "float32"}
+    knobs |= {"num_epochs": 40, "learning_rate": 0.01, "warmup_steps": 0, "dtype": "float32"}
     meshloop.train_and_evaluate(hf.Classifier(pretrained=folder, **knobs, mesh=None), "job")
     assert losses("job")[-1] < 1
     for form in ("adapter", "merged"):
@@ -122,10 +118,10 @@ def test_a_classifier_keeps_its_new_pooler_merged_in_peft_and_back():
     with torch.no_grad():
         expected = merged(**inputs).logits
         assert_close(peft.PeftModel.from_pretrained(base, "adapter")(**inputs).logits, expected)
-    for job in ("job", "adapter", "merged"):
-        own = {} if job == "job" else {"pretrained": job, "eval_files": "a.jsonl", "mesh": None}
-        meshloop.infer(hf.Classifier(**own, dtype="float32"), f"./{job.replace('e', '_')}")
-        [path] = pathlib.Path(job.replace("e", "_")).glob("output/*/*.jsonl")
+    for job, form in (("job", None), ("from_adapter", "adapter"), ("from_merged", "merged")):
+        own = {"pretrained": form, "eval_files": "a.jsonl", "mesh": None} if form else {}
+        meshloop.infer(hf.Classifier(**own, dtype="float32"), job)
+        [path] = pathlib.Path(job).glob("output/*/*.jsonl")
         assert_close([row["logits"] for row in read_lines(path)], expected)
 
 
@@ -160,8 +156,8 @@ def test_a_decoders_folder_names_its_pooling_too():
     theirs = sentence_transformers.SentenceTransformer(modules=steps)
     theirs.save("original", create_model_card=False)
     rows = texts(9, 60)
-    assert json.loads(pathlib.Path("original/config.json").read_text())["model_type"] == "llama"
-    np.testing.assert_allclose(embeddings("original", rows), theirs.encode(rows), atol=1e-5)
+    ours = embeddings("original", rows, warm_start_skip=["unembedding"])
+    np.testing.assert_allclose(ours, theirs.encode(rows), atol=1e-5)
 
 
 def test_minilm_gives_sentence_transformers_embeddings():

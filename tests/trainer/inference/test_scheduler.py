@@ -44,20 +44,30 @@ class ListEngine:
         """Each pool gets every token with a digest of all before it. Returns the whole sequence."""
         length = max(span.total, span.start + len(span.tokens))
         passed = sum(length > threshold for threshold in self.length_thresholds)
+        source = tuple(span.source.tokens)
+        found = self._read(span._replace(pages=span.source.pages), None, 0, len(source))
+        assert found == [(position, source) for position in range(len(source))]
         entries = self._read(span, None, 0, span.start)
         for position, token in enumerate(span.tokens, span.start):
-            entries.append((token, hash((*entries[-1:], token)), passed))
+            entries.append((token, hash((*entries[-1:], token)), passed, source))
             for window, pool in self.pools.items():
                 page, offset = divmod(position, self.page_size)
                 pool[span.pages_for(window)[page]][offset] = entries[-1]
                 first = max(0, position - window + 1) if window else position
                 assert self._read(span, window, first, position + 1) == entries[first:]
-        assert all(entry[2] == passed for entry in entries)
+        assert all(entry[2:] == (passed, source) for entry in entries)
         return [entry[0] for entry in entries]
 
     def _read(self, span, window, start, stop):
         places = (divmod(position, self.page_size) for position in range(start, stop))
         return [self.pools[window][span.pages_for(window)[page]][at] for page, at in places]
+
+    def encode(self, state, sources):
+        for source in sources:
+            for position in range(len(source.tokens)):
+                page, offset = divmod(position, self.page_size)
+                self.pools[None][source.pages[page]][offset] = position, tuple(source.tokens)
+        return state
 
     def prefill(self, state, spans):
         for span in (span for span in spans if span.tokens):
@@ -89,8 +99,8 @@ class ListEngine:
 def check_pages(scheduler):
     pool, size = scheduler.pool, scheduler.engine.page_size
     owners = collections.Counter(page for item in scheduler.running for page in item.pages)
-    sources = collections.Counter(page for item in scheduler.running for page in item.copy_from)
-    assert owners + sources == pool.holders
+    read = (page for item in scheduler.running for page in item.copy_from + item.source_pages)
+    assert owners + collections.Counter(read) == pool.holders
     assert pool.unfilled <= pool.holders.keys()
     assert len(pool.holders) + pool.available == pool.num_pages
     assert not any(item.pages for item in scheduler.waiting)
@@ -163,6 +173,38 @@ def test_no_page_leaks_or_has_two_writers_and_no_request_starves(seed):
             break
     assert finished and not live and not scheduler.load
     assert scheduler.pool.available == settings.num_pages and not scheduler.state
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_sources_are_shared_whole_and_outputs_only_under_the_same_source(seed):
+    chance = random.Random(seed)
+    page_size = chance.choice([1, 4, 16])
+    settings = EngineSettings(
+        decode_slots=chance.randint(1, 8),
+        page_size=page_size,
+        num_pages=2 * -(-20 // page_size) * chance.choice([1, 2, 10]),
+        speculative_tokens=chance.choice([0, 3]),
+        prefix_cache=seed % 5 > 0,
+        prefill_tokens=chance.choice([None, 1]),
+    )
+    scheduler, stem = Scheduler(ListEngine(settings)), chance.choices(range(3), k=20)
+    sources = [stem[: chance.choice([1, 4, 16, 17, 20])] for _ in range(30)]
+    items = [
+        Generation([0], 1, Sampling(max_new_tokens=chance.randint(1, 19)), source=source)
+        for source in sources
+    ]
+    for item in items:
+        scheduler.submit(item)
+    for _ in range(2000):
+        scheduler.dispatch()
+        scheduler.collect()
+        check_pages(scheduler)
+        if not scheduler.load:
+            break
+    assert all(len(item.tokens) == 1 + item.sampling.max_new_tokens for item in items)
+    assert scheduler.pool.available == settings.num_pages
+    if settings.prefix_cache and settings.num_pages * page_size >= 400:
+        assert scheduler.statistics.prefilled < sum(map(len, sources)) / 2
 
 
 def test_nine_tenths_of_the_pages_held_hold_real_tokens():

@@ -120,6 +120,18 @@ def test_attention_with_sinks_and_a_soft_cap(softcap):
     )
 
 
+@pytest.mark.parametrize("causal", [True, False])
+def test_attention_with_a_position_bias(causal):
+    """The table is shorter than the rows, so the farthest distances share its ends."""
+    mask = AttentionMask(np.arange(300)[None] // np.array([[280], [70]]), causal=causal)
+    assert_as_the_reference(
+        lambda bias, *qkv: attention(*qkv, mask._replace(bias=bias), 0.3, "float32"),
+        2 * normal(4, 399),
+        *(normal(2, 300, heads, 20, seed=n) for n, heads in enumerate((4, 2, 2))),
+        tolerance=2e-5,
+    )
+
+
 def pages(seed, kind, *shape):
     heads, count, page_size, size = shape
     scales = jnp.full((heads, 1, 1, size), 0.03) + 0.002 * normal(heads, 1, 1, size)
@@ -139,6 +151,7 @@ def test_paged_attention(kind, seed):
     placement = Placement(*map(jnp.asarray, (starts, lengths, table)), page_size)
     stores = [pages(n, kind, kv_heads, 20, page_size, x) for n, x in enumerate((size, width))]
     extras = {"sinks": 3 * normal(kv_heads * group), "softcap": 2.0}
+    extras["bias"] = normal(kv_heads * group, 2 * each * page_size - 1)
     mask, real = (
         AttentionMask(window=(None, 5, 300)[seed % 3], **extras if kind == "float32" else {}),
         np.arange(length) < lengths[:, None],

@@ -86,6 +86,7 @@ class MaskedRows(PackedRows):
         self._tokenizer, self._fraction, self._seed = tokenizer, fraction, seed
         self._mask = tokenizer.added_ids[tokenizer.named_tokens["mask_token"]]
         self._special = [tokenizer.added_ids[text] for text in tokenizer.special_texts]
+        self._ordinary = np.setdiff1d(np.arange(tokenizer.vocab_size), self._special)
         super().__init__(corpus, length, purpose, packing, every_token=True)
 
     def read(self, rows: np.ndarray, draws: np.ndarray, length: int) -> Batch:
@@ -98,7 +99,7 @@ class MaskedRows(PackedRows):
             tokens[ends[0], ends[1] - place] = token
         choice, fate, other = (_uniform(self._seed, draws[:, None], index, n) for n in range(3))
         chosen = (choice < self._fraction) & (segments > 0) & ~np.isin(tokens, self._special)
-        random = (other * tokenizer.vocab_size).astype(np.int32)
+        random = np.int32(self._ordinary[(other * len(self._ordinary)).astype(int)])
         changed = np.where(fate < _MASKED_SHARE, self._mask, random)
         return batch | {
             "inputs": np.where(chosen & (fate < _MASKED_SHARE + _RANDOM_SHARE), changed, tokens),
