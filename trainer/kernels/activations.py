@@ -20,7 +20,7 @@ _SELF_GATED = {
     "gelu_tanh": ((8 / math.pi) ** 0.5, 0.044715 * (8 / math.pi) ** 0.5),
 }
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu": lambda x: (0.5 * x * (1 + jax.lax.erf(jnp.float32(x) * 0.5**0.5))).astype(x.dtype),
     "gelu_tanh": lambda x: x * jax.nn.sigmoid(x * (1 + 0.044715 * x * x) * (8 / math.pi) ** 0.5),
     "silu": jax.nn.silu,
     "relu": jax.nn.relu,
