@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import fiddle as fdl
 
+from ..trainer.config.build import build
 from ..trainer.config.knobs import Files, Role
 from ..trainer.config.values import Count, Natural, NonNegative, Positive, Range, Texts
 from ..trainer.core.errors import UserError
@@ -11,7 +12,6 @@ from ..trainer.data.text.dataset import TextDataset
 from ..trainer.data.text.prompts import PromptSet
 from ..trainer.hub import assets
 from ..trainer.inference.settings import EngineSettings, Sampling
-from ..trainer.job.session import build
 from ..trainer.kernels import target
 from ..trainer.layers.rope import Rope
 from ..trainer.models import lora
@@ -68,11 +68,11 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
     matmul_precision: Literal["default", "int8", "fp8"] = "default"
     """Multiplies in int8 or fp8 in the blocks' linear layers."""
     frozen_dtype: Annotated[Literal["auto", "int8", "int4"], WEIGHTS] = "auto"
-    """How matrices that are not trained are held."""
+    """The dtype in which frozen matrices are stored."""
     remat: Literal["auto", "none", "dots", "full"] = "auto"
     """How much of a block the backward pass computes again, to save memory."""
     scan_layers: bool | None = None
-    """Runs equal layers as a loop, which compiles sooner. None chooses it."""
+    """Runs equal layers as a scan, which compiles faster. None chooses it."""
     pipeline_microbatches: Count | None = None
     """Into how many parts a pipeline splits a microbatch."""
     balance_loss_weight: NonNegative = 0.01
@@ -84,7 +84,7 @@ class LanguageModel(Recipe, Sampling, EngineSettings):
     lora_targets: Annotated[list[str], WEIGHTS] = list(LORA_TARGETS)
     """Names of the linear layers that get adapters."""
     prefix_length: Annotated[Natural, WEIGHTS] = 0
-    """Above 0, trains so many keys and values in each layer and freezes the rest."""
+    """Above 0, trains this many keys and values in each layer and freezes the rest."""
     train_also: str | list[str] = []
     """Patterns of weights that are trained beside adapters."""
     train_new_weights: Annotated[bool, Role.KEPT] = True
@@ -253,7 +253,7 @@ class FromScratch(LanguageModel):
     model_dim: Annotated[Count, WEIGHTS] = 128
     """The width of the residual stream."""
     vocab_size: Annotated[Count | None, WEIGHTS] = None
-    """Rows of the embedding; None is the tokenizer's. `tokenizer=bpe` learns so many."""
+    """Rows of the embedding; None is the tokenizer's. `tokenizer=bpe` learns this many."""
     num_kv_heads: Annotated[Count | None, WEIGHTS] = None
     """Key-value heads, which groups of query heads share. None is `num_heads`."""
     head_dim: Annotated[Count | None, WEIGHTS] = None
@@ -285,7 +285,7 @@ class FromScratch(LanguageModel):
     sliding_window: Annotated[Count | None, WEIGHTS] = None
     """How many tokens back a token sees, itself included."""
     num_experts: Annotated[Natural, WEIGHTS] = 0
-    """Above 0, each MLP is a mixture of so many experts."""
+    """Above 0, each MLP is a mixture of this many experts."""
     experts_per_token: Annotated[Count, WEIGHTS] = 2
     """How many experts each token takes."""
     normalize_gates: Annotated[bool, WEIGHTS] = True

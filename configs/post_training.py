@@ -186,6 +186,10 @@ class Distilling(WithObjective):
         if not self.teacher:
             raise UserError("Name the teacher, as in --fdl.teacher=openai-community/gpt2.")
         teacher: Any = get_model("hf.Pretrained")(pretrained=self.teacher, dtype=self.dtype)
+        if teacher._kind != "a decoder":
+            raise UserError(
+                f"The teacher must be a decoder, and {self.teacher} is {teacher._kind}."
+            )
         tokenizers = build([self.tokenizer_config(), teacher.tokenizer_config()])
         ours, theirs = build([self._fitted_arch, teacher._fitted_arch])
         vocabulary.require_same(self.teacher, tokenizers, [ours.vocab_size, theirs.vocab_size])

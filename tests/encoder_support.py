@@ -21,6 +21,16 @@ BERT |= {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 BERT |= {"intermediate_size": 48, "hidden_act": "gelu_new", "max_position_embeddings": 48}
 BERT |= {"type_vocab_size": 3, "layer_norm_eps": 0.01}
 
+_XXL = {"d_model": 4096, "d_kv": 64, "d_ff": 10240, "num_heads": 64, "num_layers": 24}
+_LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
+LARGEST_WITH_ENCODERS = {
+    "t5": {"model_type": "t5", "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
+    | _XXL,
+    "bert": {"model_type": "bert", "architectures": ["BertForMaskedLM"], "num_hidden_layers": 24}
+    | _LARGE,
+}
+"""The sizes of Flan-T5 XXL and BERT Large."""
+
 
 def texts(count, longest=30, seed=0):
     chance = random.Random(seed)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from meshloop.trainer.models.config import DecoderConfig, _built
 from meshloop.trainer.models.families import table
+from meshloop.trainer.tasks.task import Task
 
 ORIGINAL = 24
 """The context from which the scaled kinds of RoPE start."""
@@ -107,14 +108,17 @@ def random_family_decoder(config, **settings):
     arch = table.architecture_of(table.resolve(config))
     blocks = [_built(family.block_config(arch, index)) for index in range(arch.num_layers)]
     model = family.decoder(DecoderConfig(architecture=arch, blocks=blocks, **settings))
-    shapes = jax.eval_shape(lambda: nn.unbox(model.init(jax.random.key(0), np.zeros((1, 2), int))))
+    task = Task(model=model)
+    shapes = jax.eval_shape(
+        lambda: nn.unbox(task.init_params(jax.random.key(0), model.example_batch()))
+    )
     chance = np.random.default_rng(0)
 
     def draw(path, x):
         is_gain = path[-1].key == "scale" and not arch.norm_scale_offset
         return np.float32(chance.normal(is_gain, 0.15, x.shape))
 
-    return model, jax.tree.map_with_path(draw, shapes["params"])
+    return model, jax.tree.map_with_path(draw, shapes)
 
 
 def save_with_transformers(config, name="original", dtype="float32"):

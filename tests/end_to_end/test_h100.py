@@ -9,6 +9,7 @@ import re
 import subprocess
 
 import pytest
+from encoder_support import LARGEST_WITH_ENCODERS
 from family_support import LARGEST, write_config
 from support import finish, start
 
@@ -120,13 +121,19 @@ def test_each_kind_of_attention_is_fused_or_says_why_not(
     assert (facts["custom_calls"].keys() >= ATTENTION) == (name != "gemma2")
     assert ("__cudnn$fmhaSoftmax" in facts["decode"]["custom_calls"]) == (not reasons)
     assert "rematerialization" not in log and not facts["data_dependent_branches"]
-    print(
-        name,
-        facts["peak_bytes"],
-        facts["bytes"],
-        facts["large_collective_bytes"],
-        facts["mfu_bound"],
-    )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", LARGEST_WITH_ENCODERS)
+def test_an_encoders_attention_is_fused_or_says_why_not(driver, monkeypatch, name):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(driver))
+    depth = {"num_layers": 2, "num_decoder_layers": 2} if name == "t5" else {"num_hidden_layers": 2}
+    knobs = {"pretrained": write_config(LARGEST_WITH_ENCODERS[name] | depth), "seq_len": 512}
+    facts, log = compiled("hf.Finetune", 8, **knobs, batch_size=64, dtype="bfloat16")
+    told = set(re.findall("No fused kernel for .* since (.*?)\\.", log))
+    assert told == ({"it has a position bias", "it is cross-attention"} if name == "t5" else set())
+    assert facts["compiler"] == "gpu" and facts["fits"] == {"h100": True}
+    assert (facts["custom_calls"].keys() >= ATTENTION) == (name == "bert")
 
 
 @pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="this machine has a driver")

@@ -24,7 +24,7 @@ from .adapter import ROWS
 from .folder import read_json, write_json
 from .load import HubWeights
 
-_LEAST_SURVIVING = 0.95
+_MIN_SURVIVING = 0.95
 _SHARD_BYTES = 5 * 10**9
 
 
@@ -165,7 +165,7 @@ def _check_update_survives(weights: dict[str, Any], scale: float, dtype: str) ->
     """An adapter's update is often smaller than the step between two narrow numbers."""
     share = lora.surviving_share(weights, scale, dtype)
     told = f"Merged in {dtype}, {share:.0%} of the LoRA update survives rounding."
-    if share < _LEAST_SURVIVING:
+    if share < _MIN_SURVIVING:
         raise UserError(f"{told} Export in float32, or unmerged with --export_adapter.")
     console.say(told)
 

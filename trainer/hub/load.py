@@ -19,6 +19,7 @@ from ..core import console, files, trees
 from ..core.errors import UserError
 from ..models.families import table
 from ..models.families.common import Family, HubConfig, Tensor
+from ..models.lora import TABLES
 from . import folder, heads, quantized_files
 from .adapter import Adapter
 from .quantized_files import LazyTensor
@@ -26,7 +27,7 @@ from .sentence_modules import SentenceModules
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
 _READERS = 4
-_TABLES = ("embedding", "unembedding", "output_bias")
+_BY_TOKEN = (*TABLES, "output_bias")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +73,7 @@ class HubWeights:
 
     @property
     def _has_its_head(self) -> bool:
-        """A reward's name means nothing."""
+        """A head with one output fits whatever its label is called."""
         return list(self.labels) == self.own_labels or len(self.labels) == len(self.own_labels) == 1
 
     @property
@@ -126,7 +127,7 @@ class HubWeights:
                 for name in tensor.names:
                     stored.pop(name, None)
             for tensor in (
-                t for t in tensors if (self.new_tokens or rows) and t.weights[0] in _TABLES
+                t for t in tensors if (self.new_tokens or rows) and t.weights[0] in _BY_TOKEN
             ):
                 if (old := stored.get(tensor.name)) and old.get_shape()[0] == arch.vocab_size:
                     stored[tensor.name] = self._grown(

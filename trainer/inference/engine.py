@@ -82,7 +82,7 @@ class Engine:
             self._runner.cache_spec, self._kv_dtype, settings, self.context, has_source
         )
         self.windows = self._layout.windows
-        """That of each pool, the widest first. None is that of layers without a window."""
+        """Each pool's sliding window, the widest first. None is full attention."""
         self._batcher = Batcher(
             self.context,
             self.page_size,

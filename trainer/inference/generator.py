@@ -19,7 +19,7 @@ from .scheduler import ContextExceeded, Scheduler
 from .settings import Sampling
 
 ROW_SETTINGS = ("seed", *Sampling.knobs())
-_MOST_RESULTS_HELD = 2**14
+_MAX_RESULTS_HELD = 2**14
 _LONGEST_TOKEN_CHARACTERS = 256
 
 
@@ -49,7 +49,7 @@ class TextGenerator:
         try:
             while True:
                 while (
-                    len(ahead) < _MOST_RESULTS_HELD
+                    len(ahead) < _MAX_RESULTS_HELD
                     and self._has_room()
                     and (row := next(rows, None))
                 ):

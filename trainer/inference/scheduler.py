@@ -41,7 +41,7 @@ class Statistics:
 class Scheduler:
     """Each step prefills a bounded number of tokens, and then decodes every sequence that is ready.
 
-    When pages run out the newest sequence yields, so the oldest always advances, and every
+    When pages run out the newest sequence is preempted, so the oldest always advances, and every
     sequence becomes the oldest in time.
     """
 
@@ -57,7 +57,7 @@ class Scheduler:
         self.running: list[Generation] = []
         self.statistics = Statistics()
         self._free_slots = list(reversed(range(engine.num_slots)))
-        self._under_way: tuple[list[tuple[Generation, list[int]]], Any] = ([], None)
+        self._in_flight: tuple[list[tuple[Generation, list[int]]], Any] = ([], None)
         self._only_scored: list[Generation] = []
         self._turns = itertools.count(1)
 
@@ -123,14 +123,14 @@ class Scheduler:
         spans = [span for item, draft_tokens in batch for span in item.next_spans(draft_tokens)]
         if spans:
             self.state, sampled = self.engine.generate(self.state, spans)
-            self._under_way = batch, sampled
+            self._in_flight = batch, sampled
             self.statistics.steps += 1
             self.statistics.held_tokens += sum(len(item.tokens) for item in ready)
             self.statistics.held_room += sum(len(g.pages) for g in ready) * self.engine.page_size
 
     def collect(self) -> list[Generation]:
         """Waits for the step, and returns the sequences that advanced or finished."""
-        (batch, sampled), self._under_way = self._under_way, ([], None)
+        (batch, sampled), self._in_flight = self._in_flight, ([], None)
         advanced, self._only_scored = self._only_scored, []
         if not batch:  # Or prefills would queue up on the devices, ahead of whoever comes next.
             self.engine.wait(self.state)
@@ -140,10 +140,10 @@ class Scheduler:
             own, at = rows[at : at + 1 + len(draft_tokens)], at + 1 + len(draft_tokens)
             if item.slot is None:
                 continue
-            # A guess stands only if it is the very token sampled, so guessing changes no output.
-            for guess, row in zip([*draft_tokens, None], own, strict=True):
+            # A draft token is accepted only if it is the sampled one, so it changes no output.
+            for draft, row in zip([*draft_tokens, None], own, strict=True):
                 self._append(item, *row)
-                if item.finish_reason or item.tokens[-1] != guess:
+                if item.finish_reason or item.tokens[-1] != draft:
                     break
                 self.statistics.draft_tokens_accepted += 1
             if item.finish_reason:
@@ -221,7 +221,7 @@ class Scheduler:
         if needed + unencoded > self.pool.available:
             self.pool.drop(partial)
             partial = []
-        # Some room stays free for the running sequences, or the newcomer would yield at once.
+        # Some room stays free for the running sequences, or the newcomer would be preempted.
         spare = cdiv(len(self.running), 2)
         has_room = needed + unencoded + spare <= self.pool.available
         if not (has_room and self._windows_have_room(needed, spare)):

@@ -21,7 +21,7 @@ from .tpu import attention as tpu
 
 _BY_HEADS = "batch", None, "whole_length_heads", None
 _QUERY_BLOCK = 128
-_MOST_BLOCKS = 8
+_MAX_BLOCKS = 8
 _LONGEST_ROW_WITH_KEPT_WEIGHTS = 1024
 
 
@@ -90,7 +90,7 @@ def reference(
     kv_heads, window = key.shape[2], mask.window
     query = (query * scale).reshape(batch, length, kv_heads, -1, head_dim)
     query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
-    block = cdiv(length, _MOST_BLOCKS * _QUERY_BLOCK) * _QUERY_BLOCK
+    block = cdiv(length, _MAX_BLOCKS * _QUERY_BLOCK) * _QUERY_BLOCK
     is_short = length <= _LONGEST_ROW_WITH_KEPT_WEIGHTS
     outputs = []
     for start in range(0, length, block):

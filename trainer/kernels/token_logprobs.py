@@ -23,7 +23,7 @@ from .matmul import add_product, linear, matmul
 from .quantized import Matrix, dequantized
 
 _LOGITS_IN_A_CPU_CHUNK = 2**23
-_LEAST_TOKENS_IN_A_CPU_CHUNK = 256
+_MIN_TOKENS_IN_A_CPU_CHUNK = 256
 _TOKENS_IN_AN_ACCELERATOR_CHUNK = 8192
 
 
@@ -136,7 +136,7 @@ def _in_chunks(
 def _chunk_length(batch: int, vocab_size: int) -> int:
     tokens = _TOKENS_IN_AN_ACCELERATOR_CHUNK
     if target.current().is_cpu:
-        tokens = max(_LOGITS_IN_A_CPU_CHUNK // vocab_size, _LEAST_TOKENS_IN_A_CPU_CHUNK)
+        tokens = max(_LOGITS_IN_A_CPU_CHUNK // vocab_size, _MIN_TOKENS_IN_A_CPU_CHUNK)
     return max(1, tokens * axes.open_axes().get("tensor", 1) // batch)
 
 

@@ -12,7 +12,7 @@ from .cpu.packed import PackedMatrix
 from .gpu import compiler
 from .quantized import Int4Matrix, Matrix, has_quantized, is_quantized, narrowed
 
-_MOST_UNROLLED_LAYERS = 16
+_MAX_UNROLLED_LAYERS = 16
 
 
 def transfer_dtype(dtype: str) -> str:
@@ -60,7 +60,7 @@ def packed(matrix: Matrix, dtype: str, compute_dtype: str) -> Any:
 
 def scans_layers(count: int) -> bool:
     """On the CPU a scan copies each layer's weights, and compiles no sooner."""
-    return count > _MOST_UNROLLED_LAYERS and not target.current().is_cpu
+    return count > _MAX_UNROLLED_LAYERS and not target.current().is_cpu
 
 
 def microbatch_tokens(width: int, tokens_for_an_expert_tile: int) -> int | None:

@@ -39,30 +39,30 @@ class LatentAttention(Attention):
         if context.options.prefix_length:
             raise UserError("prefix_length is not implemented for latent attention. Use lora_rank.")
         x, heads, rank = shared_input(x), self.num_heads, self.key_value_rank
-        still = self.head_dim - self.rope.rotary_dim
+        nope_dim = self.head_dim - self.rope.rotary_dim
         rotation = context.rotation(self.rope, self.head_dim)
 
-        def turned(y: jax.Array) -> jax.Array:
+        def rotated(y: jax.Array) -> jax.Array:
             if self.interleaved:  # Queries and keys are reordered alike, which changes no score.
                 y = jnp.concatenate([y[..., 0::2], y[..., 1::2]], axis=-1)
             return rotate(y, rotation)
 
-        query, rotary_query = jnp.split(self._queries(x), [still], axis=-1)
+        query, rotary_query = jnp.split(self._queries(x), [nope_dim], axis=-1)
         both = self._down(x, rank + self.rope.rotary_dim, "key_value_down")
         latent = self.key_norm(both[..., :rank]) if self.key_norm else both[..., :rank]
-        rotary_query, rotary_key = turned(rotary_query), turned(both[:, :, None, rank:])
+        rotary_query, rotary_key = rotated(rotary_query), rotated(both[:, :, None, rank:])
         mask, scale = self._mask(x, context), self.scale or self.head_dim**-0.5
         if context.placement:
-            up = _ByHead(heads, still + self.value_dim, name="key_value_up")(rank)
-            query = jnp.concatenate([up.rows(slice(still)).fold(query), rotary_query], axis=-1)
+            up = _ByHead(heads, nope_dim + self.value_dim, name="key_value_up")(rank)
+            query = jnp.concatenate([up.rows(slice(nope_dim)).fold(query), rotary_query], axis=-1)
             key = jnp.concatenate([latent[:, :, None], rotary_key], axis=-1)
             y = attend(self, query, key, None, context, mask, scale)[..., :rank]
-            return self._output(up.rows(slice(still, None)).apply(y), x.shape[-1])
+            return self._output(up.rows(slice(nope_dim, None)).apply(y), x.shape[-1])
 
         # It stays in the model's dtype under any precision, as it does when it is folded.
-        size, dtype = heads * (still + self.value_dim), context.options.dtype
+        size, dtype = heads * (nope_dim + self.value_dim), context.options.dtype
         both = Linear(size, (None, "heads"), dtype=dtype, name="key_value_up")(latent)
-        key, value = jnp.split(self._split_heads(both), [still], axis=-1)
+        key, value = jnp.split(self._split_heads(both), [nope_dim], axis=-1)
         query = jnp.concatenate([query, rotary_query], axis=-1)
         key = jnp.concatenate([key, jnp.repeat(rotary_key, heads, axis=2)], axis=-1)
         return self._output(attend(self, query, key, value, context, mask, scale), x.shape[-1])
@@ -98,17 +98,17 @@ class _Projections(NamedTuple):
 
     def apply(self, x: jax.Array) -> jax.Array:
         """From [batch, time, heads, rank] to [batch, time, heads, size]."""
-        y = _product("bthr,hsr->bths", x, self.kernel)
+        y = _matmul("bthr,hsr->bths", x, self.kernel)
         if self.up is None:
             return y
-        return y + _product("btha,hsa->bths", _product("bthr,ar->btha", x, self.down), self.up)
+        return y + _matmul("btha,hsa->bths", _matmul("bthr,ar->btha", x, self.down), self.up)
 
     def fold(self, x: jax.Array) -> jax.Array:
         """The transpose of `apply`."""
-        y = _product("bths,hsr->bthr", x, self.kernel)
+        y = _matmul("bths,hsr->bthr", x, self.kernel)
         if self.up is None:
             return y
-        return y + _product("btha,ar->bthr", _product("bths,hsa->btha", x, self.up), self.down)
+        return y + _matmul("btha,ar->bthr", _matmul("bths,hsa->btha", x, self.up), self.down)
 
 
 class _ByHead(nn.Module):
@@ -130,5 +130,5 @@ class _ByHead(nn.Module):
         return _Projections(kernel, down * options.lora_scale, up.reshape(*kernel.shape[:2], -1))
 
 
-def _product(spec: str, left: jax.Array, right: jax.Array) -> jax.Array:
+def _matmul(spec: str, left: jax.Array, right: jax.Array) -> jax.Array:
     return matmul(spec, left, right, current_context().options.dtype)

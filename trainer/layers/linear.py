@@ -55,7 +55,7 @@ def adapter_of(
 
 
 def shared_input(x: jax.Array) -> jax.Array:
-    """For several `Linear` layers. Narrowed once, their gradients are added before they travel."""
+    """For several `Linear` layers. With one cast, their gradients add up before a collective."""
     return tuning.for_transfer(x, current_context().options.dtype)
 
 

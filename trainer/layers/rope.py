@@ -22,13 +22,13 @@ class Rope:
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     rotary_dim: int | None = None
-    """How many of a head's first channels turn. None is all."""
+    """How many of a head's first channels are rotated. None is all."""
     amplitude: float = 1.0
-    """Multiplies the channels that turn."""
+    """Multiplies the rotated channels."""
 
     @property
     def threshold(self) -> int | None:
-        """The length past which a sequence turns otherwise, from its first token on."""
+        """The length past which a sequence takes other frequencies, from its first token on."""
         return None
 
     @property

@@ -4,11 +4,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from ..core import code
 from ..core.protocols import Batch
 from ..layers import Attention
 from .decoder import Decoder
-
-_PACKAGE = __name__.partition(".")[0]
 
 
 def can_share_prompts(model: nn.Module) -> bool:
@@ -20,7 +19,7 @@ def can_share_prompts(model: nn.Module) -> bool:
         return False
     ropes = [layer.rope for layer in model.config.layers_of(Attention)]
     are_ours = (
-        type(x).__module__.startswith(f"{_PACKAGE}.") for x in model.config.layers_of(nn.Module)
+        type(x).__module__.startswith(f"{code.PACKAGE}.") for x in model.config.layers_of(nn.Module)
     )
     return all(are_ours) and not any(getattr(rope, "depends_on_length", False) for rope in ropes)
 

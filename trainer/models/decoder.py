@@ -17,7 +17,7 @@ from ..kernels.quantized import dequantized, is_quantized, narrowed
 from ..layers import Attention, stack
 from ..layers.cache import CACHE
 from . import lora
-from .transformer import TABLES, Call, Transformer, current_call
+from .transformer import Call, Transformer, current_call
 
 
 class SplitParams(NamedTuple):
@@ -105,7 +105,7 @@ class Decoder(Transformer):
             dtype = "float32"
         if not block and any(map(self.overrides, ("__call__", "embed_tokens", "logits"))):
             packs = False
-        names = stack.describe(block, width, True).matrices if block else TABLES
+        names = stack.describe(block, width, True).matrices if block else lora.TABLES
 
         def held(name: str, x: Any) -> Any:
             if name not in names:

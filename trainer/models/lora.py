@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from ..kernels.quantized import dequantized
 
+TABLES = ("embedding", "unembedding")
 ADAPTER = r"\.(lora_[ab]|prefix_key|prefix_value)$|^new_(un)?embedding$"
 """The weights that are added to a trained model, and trained in its place."""
 
@@ -27,7 +28,7 @@ def merged(weights: dict[str, Any], scale: float) -> dict[str, Any]:
 def with_new_rows(weights: dict[str, Any], tokens: Sequence[int]) -> dict[str, Any]:
     """What was learned for `tokens` beside frozen tables, added into those."""
     result = dict(weights)
-    for table in ("embedding", "unembedding"):
+    for table in TABLES:
         if f"new_{table}" in result:
             result[table] = plus_rows(result[table], result.pop(f"new_{table}"), tokens)
     return result

@@ -27,8 +27,6 @@ from ..layers.sharing import Sharing
 from . import costs, lora
 from .config import LORA_TARGETS, DecoderConfig
 
-TABLES = frozenset({"embedding", "unembedding"})
-
 
 class InputEmbeddings(NamedTuple):
     """Vectors, [batch, time, width], that stand in for tokens where `present`."""
@@ -144,9 +142,9 @@ class Transformer(nn.Module):
         real = batch.get("segment_ids", jnp.ones_like(batch["inputs"])) > 0
         hidden = self.compute_predictions(batch)["hidden"]
         owners = jnp.where(real, batch.get("answer_ids", 0), -1)
-        if "answer_ids" in batch:
-            return {"embedding": self.pooling(hidden, owners, batch["examples"].shape[1])}
-        return {"embedding": self.pooling(hidden, owners, 1)[:, 0]}
+        count = batch["examples"].shape[1] if "answer_ids" in batch else 1
+        vectors = self.pooling(hidden, owners, count)
+        return {"embedding": vectors[:, 0] if count == 1 else vectors}
 
     @nn.nowrap
     def _table(self, name: str) -> Any:
@@ -318,14 +316,14 @@ class Transformer(nn.Module):
 
     @nn.nowrap
     def frozen_forms(self, dtype: str) -> dict[str, str]:
-        """Tables take int8 at the least, since their rows are read one by one."""
-        return {name: "int8" if name in TABLES else dtype for name in self.matrix_names()}
+        """Embedding tables are int8 even under int4, since their rows are read one by one."""
+        return {name: "int8" if name in lora.TABLES else dtype for name in self.matrix_names()}
 
     @nn.nowrap
     def matrix_names(self) -> frozenset[str]:
         """The weights that may be narrowed."""
         config, width = self.config, self.config.architecture.model_dim
-        return TABLES | {
+        return frozenset(lora.TABLES) | {
             f"{name}.{matrix}"
             for name, block in zip(config.block_names, config.blocks, strict=True)
             for matrix in stack.describe(block, width, False).matrices

@@ -25,8 +25,10 @@ from ..data.text.dataset import TextDataset
 from ..data.text.examples import Kind
 from ..data.text.group_dataset import GroupDataset
 from ..data.text.labelled import LabelledTexts
+from ..data.text.masked import MaskedText
 from ..data.text.pairs import Pairs
 from ..data.text.prompts import PromptSet, is_chat
+from ..data.text.source_target import SourcesAndTargets
 from ..inference.generator import ROW_SETTINGS
 from ..job import length
 from ..job.folder import Launch
@@ -95,6 +97,11 @@ def _groups(dataset: GroupDataset, runtime: ConfigDict) -> Record:
 
 
 def _sequences(dataset: GroupDataset, number: int) -> Iterator[Record]:
+    if isinstance(dataset, SourcesAndTargets):
+        source, target = (each.ids for each in dataset.group(number).sequences)
+        ids = np.concatenate([source[:-1], target[1:]])
+        yield _marked(dataset, ids, np.arange(len(ids)) >= len(source) - 1)
+        return
     # Except in DPO's pairs, the last id is a dummy target that marks where the text is read.
     end = None if type(dataset) is Pairs else -1
     label = {}
@@ -109,18 +116,26 @@ def _text(dataset: TextDataset, runtime: ConfigDict) -> Record:
         corpora = dataset.corpora
         rows = sum(len(np.unique(corpus.examples["row"])) for corpus in corpora)
         packed = round(dataset.rows_per_epoch() * scale)
+        examples = [
+            _example(dataset, corpus, number)
+            for corpus in corpora[:_EXAMPLES]
+            for number in range(min(len(corpus.examples), cdiv(_EXAMPLES, len(corpora))))
+        ]
         return {
             "rows": round(rows * scale) if rows > len(corpora) else rows,
             "tokens": round(sum(len(corpus.tokens) for corpus in corpora) * scale),
             "packed_rows": packed,
             "steps": cdiv(packed, dataset.batch_size),
             "estimated": scale > 1,
-            "examples": [
-                _example(dataset, corpus, number)
-                for corpus in corpora[:_EXAMPLES]
-                for number in range(min(len(corpus.examples), cdiv(_EXAMPLES, len(corpora))))
-            ],
+            "examples": _masked(dataset) if isinstance(dataset, MaskedText) else examples,
         }
+
+
+def _masked(dataset: MaskedText) -> list[Record]:
+    """The first text of each of the first rows."""
+    batch = next(dataset.batches(0, range(min(_EXAMPLES, dataset.batch_size))))
+    rows = zip(batch["inputs"], batch["weights"] > 0, batch["segment_ids"] == 1, strict=True)
+    return [_marked(dataset, ids[own], scored[own]) for ids, scored, own in rows]
 
 
 def _example(dataset: TextDataset, corpus: Corpus, number: int) -> Record:

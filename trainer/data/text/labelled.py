@@ -18,7 +18,7 @@ from .groups import Group, RowFormat, framed
 from .pairs import read_at_end
 from .predictions import Predictions
 
-MOST_LABELS = 10_000
+MAX_LABELS = 10_000
 _SHAPE = ("text", "label")
 
 
@@ -117,7 +117,7 @@ def labels_in(source: Source) -> list[str]:
             found.add(label_of(row))
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
-        if len(found) > MOST_LABELS:
-            raise UserError(f"{source.knob} has more than {MOST_LABELS:,} different labels.")
+        if len(found) > MAX_LABELS:
+            raise UserError(f"{source.knob} has more than {MAX_LABELS:,} different labels.")
     are_numbers = all(name.removeprefix("-").isdecimal() for name in found)
     return sorted(found, key=int) if are_numbers else sorted(found)

@@ -17,7 +17,7 @@ Spec = dict[str, Any]
 TextRange = tuple[int, int]
 """A start and an end, in characters."""
 _END = "<|endoftext|>"
-_MOST_BPE_CHARACTERS = 2**28
+_MAX_BPE_CHARACTERS = 2**28
 _ANCHOR = "\U0010fffd\U0010fffd"
 
 
@@ -312,7 +312,7 @@ def bpe_spec(texts: Iterable[str], vocab_size: int | None) -> Spec:
         )
 
     def counted() -> Iterable[str]:
-        left = _MOST_BPE_CHARACTERS
+        left = _MAX_BPE_CHARACTERS
         with console.Progress("learning the tokenizer", None, "byte") as progress:
             for text in texts:
                 yield text

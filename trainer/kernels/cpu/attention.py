@@ -11,7 +11,7 @@ from ...core.arithmetic import cdiv
 from ..masks import FUSED, AttentionMask
 from ..page_store import Store
 from ..sinks import sinks_gradient, with_sinks
-from .calls import MOST_HEAD_DIM, MOST_QUERIES, Attention, AttentionGradient, Pool
+from .calls import MAX_HEAD_DIM, MAX_QUERIES, Attention, AttentionGradient, Pool
 from .launch import floats, launch
 from .matmul import tile_for
 
@@ -24,8 +24,8 @@ def obstacle(query: jax.Array, *others: Any) -> str | None:
     *arrays, mask, _ = others
     sizes = [x.size if isinstance(x, Store) else x.shape[-1] for x in (query, *arrays)]
     heads = len(arrays[0].data) if isinstance(arrays[0], Store) else arrays[0].shape[2]
-    if max(sizes) > MOST_HEAD_DIM or query.shape[2] // heads > MOST_QUERIES:
-        return f"the CPU's takes heads of up to {MOST_HEAD_DIM}, in groups of {MOST_QUERIES}"
+    if max(sizes) > MAX_HEAD_DIM or query.shape[2] // heads > MAX_QUERIES:
+        return f"the CPU's takes heads of up to {MAX_HEAD_DIM}, in groups of {MAX_QUERIES}"
     return mask.beyond_fused_kernels(takes_bias=True)
 
 
@@ -91,7 +91,7 @@ def _call(settings: Any, query: jax.Array, keys: Pool, values: Pool, kv_heads: i
     *masking, dtype = settings
     _, length, heads, _ = query.shape
     out, group = floats(*query.shape[:3], values.size), heads // kv_heads
-    block = _even_block(length, MOST_QUERIES // group)
+    block = _even_block(length, MAX_QUERIES // group)
     return Attention(
         tile_for(dtype), query, keys, values, out, length, heads, group, block, *masking
     )
@@ -137,7 +137,7 @@ def _forward(settings: Any, sinks: Any, *arrays: Any) -> tuple[jax.Array, Any]:
 def _backward(settings: Any, saved: Any, outer: jax.Array) -> tuple[Any, ...]:
     arrays, out, log_totals, sinks = saved
     call, (rows, length, heads, size) = _whole_rows(settings, *arrays), arrays[0].shape
-    call = call._replace(out=out, log_totals=log_totals, block=_even_block(length, MOST_QUERIES))
+    call = call._replace(out=out, log_totals=log_totals, block=_even_block(length, MAX_QUERIES))
     by_group = rows, length, heads // call.group, call.group
     results = floats(*arrays[0].shape), floats(*by_group, size), floats(*by_group, out.shape[3])
     by_row = None if call.bias is None else floats(rows, *call.bias.shape)

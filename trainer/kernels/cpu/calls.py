@@ -11,9 +11,9 @@ Buffer = Any
 
 SCRATCH_BYTES = 4 * 2**20
 """For each thread."""
-MOST_BLOCK_ROWS = 320
-MOST_HEAD_DIM = 576
-MOST_QUERIES = 96
+MAX_BLOCK_ROWS = 320
+MAX_HEAD_DIM = 576
+MAX_QUERIES = 96
 """In one task of attention, counting each head of a group."""
 
 

@@ -18,7 +18,7 @@ from .tiles import ROWS, Tile
 # A block of rows stays in the second cache, while it meets each panel of a block of columns.
 _BLOCK_ROWS, _BLOCK_COLUMNS = 256, 1024
 _FEW_ROWS = 64
-_LEAST_TERMS_IN_A_TASK = 2**18
+_MIN_TERMS_IN_A_TASK = 2**18
 _ROWS_AS_COSTLY_AS_A_FETCH = 8
 
 
@@ -127,7 +127,7 @@ def _run(call: Product) -> jax.Array:
     # With few rows the weights' way from memory is the cost, and long runs of them come faster.
     each, widest = (1, _BLOCK_COLUMNS * 8) if rows <= _FEW_ROWS else (4, _BLOCK_COLUMNS)
     threads = library.thread_count()
-    wanted = min(terms * call.columns // _LEAST_TERMS_IN_A_TASK, threads * each)
+    wanted = min(terms * call.columns // _MIN_TERMS_IN_A_TASK, threads * each)
     down, across = cdiv(rows, _BLOCK_ROWS), cdiv(call.columns, widest)
     # A last round that leaves threads idle matters only if the rounds are few.
     while (tasks := groups * down * across) < wanted or (

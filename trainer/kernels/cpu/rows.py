@@ -11,14 +11,14 @@ from .calls import Activation, CrossEntropy, Norm, Rotation
 from .launch import InPlace, floats, launch
 
 _ELEMENTS_IN_A_TASK = 2**13
-_MOST_NORM_TASKS = 64  # Each has its own share of the weights' gradients.
+_MAX_NORM_TASKS = 64  # Each has its own share of the weights' gradients.
 
 
 def _norm_call(
     centered: bool, epsilon: float, x: jax.Array, scale: Any, bias: Any
 ) -> tuple[int, Norm]:
     rows, width = x.size // x.shape[-1], x.shape[-1]
-    block = max(cdiv(_ELEMENTS_IN_A_TASK, width), cdiv(rows, _MOST_NORM_TASKS))
+    block = max(cdiv(_ELEMENTS_IN_A_TASK, width), cdiv(rows, _MAX_NORM_TASKS))
     call = Norm(x, scale, bias, floats(*x.shape), rows, width, block, centered, float(epsilon))
     return cdiv(rows, block), call
 

@@ -7,7 +7,7 @@ one element of each column, or two neighbours where they are narrower than float
 from typing import NamedTuple
 
 ROWS = 6
-MOST_STEPS = 256
+MAX_STEPS = 256
 """In a panel, so that it stays in the nearest cache and a sum of int8 terms fits in 32 bits."""
 
 # How an operand is packed.
@@ -70,4 +70,4 @@ class Tile(NamedTuple):
     def block_depth(self, depth: int) -> int:
         """The depth is cut into equal blocks, each of whole steps."""
         steps = -(-depth // self.per_step)
-        return self.per_step * -(-steps // -(-steps // MOST_STEPS))
+        return self.per_step * -(-steps // -(-steps // MAX_STEPS))

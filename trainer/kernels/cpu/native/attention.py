@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..calls import MOST_HEAD_DIM, MOST_QUERIES, SCRATCH_BYTES, Attention, AttentionGradient
+from ..calls import MAX_HEAD_DIM, MAX_QUERIES, SCRATCH_BYTES, Attention, AttentionGradient
 from .language import float_at, helper, int32_at, invoke, prefetch, reader, routine, set_float
 from .packing import Operand
 from .products import SCRATCH_USED, multiply
@@ -29,12 +29,12 @@ from .vectors import (
 _KEYS = 256
 _SCORE_ROW = 4 * _KEYS + 64
 _SCORES = SCRATCH_USED
-_D_SCORES = _SCORES + MOST_QUERIES * _SCORE_ROW
-_QUERIES = _D_SCORES + MOST_QUERIES * _SCORE_ROW
-_MIXED = _QUERIES + MOST_QUERIES * 4 * MOST_HEAD_DIM
-_STATISTICS = _MIXED + MOST_QUERIES * 4 * MOST_HEAD_DIM
-_GATHERED = _STATISTICS + MOST_QUERIES * 8
-assert _GATHERED + _KEYS * 4 * MOST_HEAD_DIM <= SCRATCH_BYTES
+_D_SCORES = _SCORES + MAX_QUERIES * _SCORE_ROW
+_QUERIES = _D_SCORES + MAX_QUERIES * _SCORE_ROW
+_MIXED = _QUERIES + MAX_QUERIES * 4 * MAX_HEAD_DIM
+_STATISTICS = _MIXED + MAX_QUERIES * 4 * MAX_HEAD_DIM
+_GATHERED = _STATISTICS + MAX_QUERIES * 8
+assert _GATHERED + _KEYS * 4 * MAX_HEAD_DIM <= SCRATCH_BYTES
 _LOWEST = -1e30
 
 _read_attention, _read_gradient = reader(Attention), reader(AttentionGradient)

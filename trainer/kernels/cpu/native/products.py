@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from ..calls import MOST_BLOCK_ROWS, Product
-from ..tiles import BFLOAT16, FLOAT32, INT8, INT16, MOST_STEPS, ROWS
+from ..calls import MAX_BLOCK_ROWS, Product
+from ..tiles import BFLOAT16, FLOAT32, INT8, INT16, MAX_STEPS, ROWS
 from .language import helper, int32_at, invoke, prefetch, reader, routine
 from .packing import Operand, pack_rows, pack_steps
 from .tile import ROW_SCALE
@@ -18,11 +18,11 @@ from .vectors import (
 # Scratch memory holds the left operand's block, a panel, its rows before they are transposed, and
 # results that are narrower than a vector. Rows lie an odd number of cache lines apart.
 _WIDEST, _CLOSE_ROWS = 64, 8192
-_PACKED_ROW = 8 * MOST_STEPS + 64
-_PANEL = MOST_BLOCK_ROWS * _PACKED_ROW
-_UNTURNED = _PANEL + 4 * _WIDEST * (MOST_STEPS + 4)
-_EDGE = _UNTURNED + _WIDEST * (4 * MOST_STEPS + 64)
-SCRATCH_USED = _EDGE + MOST_BLOCK_ROWS * 4 * _WIDEST
+_PACKED_ROW = 8 * MAX_STEPS + 64
+_PANEL = MAX_BLOCK_ROWS * _PACKED_ROW
+_UNTURNED = _PANEL + 4 * _WIDEST * (MAX_STEPS + 4)
+_EDGE = _UNTURNED + _WIDEST * (4 * MAX_STEPS + 64)
+SCRATCH_USED = _EDGE + MAX_BLOCK_ROWS * 4 * _WIDEST
 
 
 class LoadedTile(NamedTuple):
@@ -65,11 +65,11 @@ def multiply(
     adds: int,
     scratch: int,
 ) -> None:
-    """Up to MOST_BLOCK_ROWS rows, on this thread. The depth must not be zero."""
+    """Up to MAX_BLOCK_ROWS rows, on this thread. The depth must not be zero."""
     tile = _read_tile(tile_at)
     width, per_step = tile.width, 2 if tile.right == BFLOAT16 or tile.right == INT8 else 1
     all_steps = _cdiv(depth, per_step)
-    blocks = _cdiv(all_steps, MOST_STEPS)
+    blocks = _cdiv(all_steps, MAX_STEPS)
     block_steps = _cdiv(all_steps, blocks)
     # Packing repays itself over several panels, unless the rows lie close together as they are.
     is_close = not left.depth_first and left.stride <= _CLOSE_ROWS and left.stride % 4096
@@ -108,7 +108,7 @@ def multiply(
             elif right.depth_first:
                 pack_steps(moved(right, column, first), count, size, tile.right, panel, width)
             else:
-                unturned, stride = scratch + _UNTURNED, 4 * MOST_STEPS + 64
+                unturned, stride = scratch + _UNTURNED, 4 * MAX_STEPS + 64
                 pack_rows(moved(right, column, first), count, size, tile.right, unturned, stride)
                 for n in range(0, count, LANES):
                     for step in range(0, steps, 4):

@@ -9,11 +9,11 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from ..tiles import BFLOAT16, INT8, INT16, MOST_STEPS, ROWS, Tile
+from ..tiles import BFLOAT16, INT8, INT16, MAX_STEPS, ROWS, Tile
 from .language import F32, I8, I16, I32, I64, call
 from .vectors import repeated
 
-ROW_SCALE = 4 * MOST_STEPS
+ROW_SCALE = 4 * MAX_STEPS
 """Where the scale of an INT16 row lies in it."""
 _HEIGHTS = (ROWS, 4, 3, 2, 1)
 _ARGUMENTS = "left row_stride step_stride panel steps out out_stride rows columns adds ahead"
