@@ -66,7 +66,8 @@ def serve(
 
         engines = worker.Worker(functools.partial(_generator, session, weights), give_up)
         stack.callback(engines.close)
-        grammar.vocabulary(engines.generator.tokenizer)
+        with contextlib.suppress(UserError):  # Only requests with a schema or tools need it.
+            grammar.vocabulary(engines.generator.tokenizer)
         names, room = _names(session.experiment), launch.runtime.max_queue
         server = app.make_server(
             service.Service(engines, metrics.ServerMetrics(engines), names, defaults, room),

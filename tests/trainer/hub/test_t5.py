@@ -146,8 +146,9 @@ def test_greedy_and_beam_tokens_are_equal(name, mesh):
     predictor = meshloop.Predictor("hf.Pretrained", **knobs, dtype="float32")
     for settings in ({"repetition_penalty": 1.7}, {"num_beams": 3}):
         settings["max_new_tokens"] = 26
-        unspelt = {"suppress_tokens": list(range(93, 100))}
-        expected = [their_tokens(*theirs, prompt, **settings, **unspelt) for prompt in prompts]
+        # Their cache fails on a decoder that is deeper than its encoder.
+        own = {"suppress_tokens": list(range(93, 100)), "use_cache": False}
+        expected = [their_tokens(*theirs, prompt, **settings, **own) for prompt in prompts]
         assert [row["tokens"] for row in predictor.generate(prompts, **settings)] == expected
 
 
@@ -170,4 +171,5 @@ def test_published_models_give_transformers_tokens(name):
         settings = {"max_new_tokens": 20, "num_beams": beams}
         for prompt, row in zip(prompts, predictor.generate(prompts, **settings), strict=True):
             assert row["tokens"] == their_tokens(theirs, tokenizer, prompt, **settings)
-            assert row["text"] == tokenizer.decode(row["tokens"], skip_special_tokens=True)
+            plain = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+            assert row["text"] == tokenizer.decode(row["tokens"], **plain)
