@@ -32,7 +32,6 @@ class Finetune(LanguageModel):
     tokenizer = None
     learning_rate: NonNegative | None = None  # type: ignore[assignment]
     """The rate at its peak. None is 3e-5, or 5e-4 with LoRA and 1e-2 with a prefix."""
-
     mask_fraction: Annotated[float, Range(above=0, most=1), Role.DATA] = 0.15
     """The share of tokens that an encoder is to predict."""
 

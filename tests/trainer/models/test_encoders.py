@@ -197,3 +197,9 @@ def test_a_missing_head_and_a_differing_copy_are_refused():
         safetensors.numpy.save_file(tensors | extra, path)
         with pytest.raises(UserError, match=message):
             open_pretrained(pretrained=path.parent)
+
+
+def test_alpaca_rows_give_sources_and_targets():
+    _, data = prepared(T5, [{"instruction": "w1", "input": "w2", "output": "w3"}])
+    source, target = (set(side.ids.tolist()) for side in data.group(0).sequences)
+    assert {4, 5} <= source and 6 in target - source

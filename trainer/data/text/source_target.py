@@ -64,8 +64,9 @@ class SourcesAndTargets(GroupDataset):
     _ratio = 1.0  # Of the length of a row of targets to that of its sources.
 
     def columns(self, source: Source) -> Columns:
-        shapes = [("prompt", "completion")]
-        return source.columns_for(shapes, ["id", "label"], keep_others=self.for_prediction)
+        """Naming `messages` turns on the other trainers' forms, such as Alpaca's."""
+        shapes, optional = [("prompt", "completion")], ["id", "label", "messages"]
+        return source.columns_for(shapes, optional, keep_others=self.for_prediction)
 
     def conversion_settings(self) -> object:
         return self.seq_len, self.start_token, self.for_prediction

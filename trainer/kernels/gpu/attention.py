@@ -13,7 +13,7 @@ from ..sinks import sinks_gradient, with_sinks
 from . import cudnn
 
 MULTIPLE = 2
-"""Of which a row's length must be one."""
+"""A row's length must be a multiple of this."""
 _LONGEST_WHOLE_ROW, _QUERY_BLOCK = 16_384, 8192
 _UNEQUAL_SIZES = 192, 128  # Of keys and values, which cuDNN takes on Hopper and later.
 

@@ -11,7 +11,7 @@ _OPTIONS = {
     # It would join two sums over devices in bfloat16 into one in float32.
     "xla_gpu_enable_reassociation_for_converted_ar": False,
 }
-# Moves collectives into neighbouring turns of a loop, and overlaps them with arithmetic.
+# Moves collectives into neighbouring iterations of a loop, to overlap with arithmetic.
 _WITH_COLLECTIVES = {"optimization_level": "O1"}
 
 

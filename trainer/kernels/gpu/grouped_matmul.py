@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from .. import target
 
-_STEP, _STAGES = 64, 3  # Summed elements in one turn of the pipeline, and turns in flight.
+_STEP, _STAGES = 64, 3  # Summed elements in a step of the pipeline, and steps in flight.
 
 
 def obstacle(sizes: list[int], dtype: str) -> str | None:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from ..masks import FUSED, AttentionMask
 
 MULTIPLE = 128
-"""Of which a row's length must be one."""
+"""A row's length must be a multiple of this."""
 
 
 def obstacle(query: jax.Array, value: jax.Array, mask: AttentionMask, dtype: str) -> str | None:

@@ -16,7 +16,7 @@ from ..transformer import Transformer
 HubConfig = dict[str, Any]
 
 _OF_THE_OLD_FOLDER = ("auto_map", "transformers_version", "quantization_config")
-_TOKEN_HEAD = r"unembedding$|output_"
+_TOKEN_HEAD = r"unembedding$|output_(dense|norm|bias)\b"
 _REWRITTEN = ("rope_scaling", "layer_types")
 _ACTIVATIONS = {
     "gelu_new": "gelu_tanh",

@@ -12,7 +12,7 @@ from .rope_config import read_partial_rope
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NeoXArchitecture(Architecture):
-    """With whether the MLP reads the block's input."""
+    """With `parallel_residual`, the MLP reads the block's input."""
 
     parallel_residual: bool
 

@@ -13,7 +13,7 @@ _ORIGINAL = "original_max_position_embeddings"
 def read_rope(
     config: HubConfig, rotary_dim: int | None = None, parameters: HubConfig | None = None
 ) -> Rope:
-    """A family that turns only part of a head gives `rotary_dim`, and one whose layers differ gives
+    """A family that rotates only part of a head gives `rotary_dim`, and one whose layers differ gives
     the `parameters` of one kind."""
     given = parameters or config["rope_parameters"]
     if rotary_dim is None:
@@ -63,14 +63,14 @@ def read_partial_rope(config: HubConfig) -> Rope:
     """For a family that follows `partial_rotary_factor`."""
     share = config["rope_parameters"].get("partial_rotary_factor", 1.0)
     size = config.get("head_dim") or head_size(config)
-    turned = int(size * share)
-    if turned % 2 or not 0 < turned <= size:
+    rotated = int(size * share)
+    if rotated % 2 or not 0 < rotated <= size:
         raise common.unsupported("partial_rotary_factor", share)
-    return read_rope(config, turned)
+    return read_rope(config, rotated)
 
 
 def write_rope(rope: Rope) -> HubConfig:
-    """Both schemas, since a reader of either ignores the other without a word."""
+    """Both schemas, since a reader of one silently ignores the other."""
     scaling = _write_scaling(rope)
     parameters = {"rope_type": "default", **scaling, "rope_theta": rope.theta}
     older = {"rope_theta": rope.theta, **({"rope_scaling": parameters} if scaling else {})}

@@ -13,7 +13,7 @@ from .rope_config import read_rope
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SmolLM3Architecture(Architecture):
-    """With the indices of the layers whose queries and keys do not turn."""
+    """With the indices of the layers that have no RoPE."""
 
     layers_without_rope: tuple[int, ...]
 
