@@ -13,8 +13,8 @@ _ORIGINAL = "original_max_position_embeddings"
 def read_rope(
     config: HubConfig, rotary_dim: int | None = None, parameters: HubConfig | None = None
 ) -> Rope:
-    """A family that rotates only part of a head gives `rotary_dim`, and one whose layers differ gives
-    the `parameters` of one kind."""
+    """A family that rotates only part of a head gives `rotary_dim`, and one whose layers differ
+    gives the `parameters` of one kind."""
     given = parameters or config["rope_parameters"]
     if rotary_dim is None:
         common.require(given, {"partial_rotary_factor": 1.0})
