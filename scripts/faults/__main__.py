@@ -33,6 +33,11 @@ def main() -> None:
     parser.add_argument("--faults_in_a_job", type=int, default=len(KINDS), help="at most")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--keep", type=pathlib.Path, help="a folder for copies of failed jobs")
+    parser.add_argument(
+        "--cover",
+        action="store_true",
+        help="go on, for up to as many faults again, until each workload and each kind has had one",
+    )
     args = parser.parse_args()
     keep = args.keep and args.keep.absolute()
     counts, failed = Counts(), 0
@@ -54,7 +59,9 @@ def main() -> None:
             print(f"{title}: {'; '.join(job.story)}: {verdict}", flush=True)
             counts.update((name, kind) for kind in job.landed)
             counts[name, "missed"] += job.missed
-            if _landed(counts) >= args.faults:
+            covered = {part for pair in +counts if pair[1] in KINDS for part in pair}
+            is_short = args.cover and not covered >= {*args.workloads, *KINDS}
+            if _landed(counts) >= args.faults * (1 + is_short):
                 break
     print(_table(counts, args.workloads))
     print(f"{_landed(counts)} faults in {number + 1 - args.first_job} jobs: {failed} jobs failed.")

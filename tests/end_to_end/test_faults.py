@@ -11,7 +11,7 @@ WORKLOADS = ("train", "dpo", "grpo", "eval", "decode", "infer", "export", "sweep
 
 @pytest.mark.extended
 def test_faults_lose_nothing_and_leave_no_wrong_result():
-    flags = "--seed=10", "--faults=15", "--faults_in_a_job=2", "--workloads", *WORKLOADS
+    flags = "--seed=10", "--faults=15", "--faults_in_a_job=2", "--cover", "--workloads", *WORKLOADS
     run = subprocess.run(
         [sys.executable, ROOT / "scripts/faults", *flags], capture_output=True, text=True
     )

@@ -28,15 +28,15 @@ def hidden(module: str) -> Iterator[None]:
             del modules[module]
 
 
-def without_torch() -> contextlib.AbstractContextManager[None]:
-    """For importing a library that would load PyTorch if it found it, which takes seconds. It
-    looks only once, so PyTorch is hidden only where nobody else could want its models."""
-    return hidden("torch") if _owns_process else contextlib.nullcontext()
+def without(module: str) -> contextlib.AbstractContextManager[None]:
+    """For importing a library that would load a slow `module` if it found it. A library looks only
+    once, so the module is hidden only where nobody else could want the two together."""
+    return hidden(module) if _owns_process else contextlib.nullcontext()
 
 
 @functools.cache
 def transformers() -> Any:
-    with without_torch(), quiet_transformers():
+    with without("torch"), quiet_transformers():
         import transformers
 
     return transformers

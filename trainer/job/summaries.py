@@ -61,8 +61,8 @@ class Summaries:
 
     @functools.cached_property
     def _events(self) -> Any:
-        # tensorboardX would load PyTorch: a second, and 200 MB, for nothing.
-        with imports.hidden("torch"):
+        # tensorboardX would load PyTorch and Google's client, each most of a second, for nothing.
+        with imports.hidden("torch"), imports.without("google.cloud"):
             from .events import Events
 
         return Events(self._folder, self._first_step)

@@ -18,6 +18,7 @@ from ..job.folder import Launch
 from ..job.passes import Pass
 from ..job.session import Session, Weights
 from ..job.writer import read_records
+from ..models.encoder_decoder import EncoderDecoder
 from .generators import calibration_tokens, make_generator
 from .infer import MethodDecoding
 
@@ -85,11 +86,8 @@ class Decoding(Pass):
         if processes.is_leader():
             for sample in self._samples(row["step"]):
                 console.result(sample + "\n")
-            errors = (
-                record["error"]
-                for record in read_records(self.output_path(row["step"], 0))
-                if "error" in record
-            )
+            shards = map(read_records, sorted(self.outputs_of(row["step"])))
+            errors = (record["error"] for shard in shards for record in shard if "error" in record)
             for error in itertools.islice(errors, 5 if row["refused"] else 0):
                 console.say(f"Refused {error}")
         super().show(
@@ -101,8 +99,9 @@ class Decoding(Pass):
         records = (
             record for record in read_records(self.output_path(step, 0)) if "error" not in record
         )
+        gap = "\n" if isinstance(self.session.task.model, EncoderDecoder) else ""
         return [
-            (r["prompt"] if isinstance(r["prompt"], str) else "") + r["text"]
+            (r["prompt"] + gap if isinstance(r["prompt"], str) else "") + r["text"]
             for r in itertools.islice(records, _SHOWN_SAMPLES)
         ]
 
@@ -136,10 +135,9 @@ def _tally(path: epath.Path) -> dict[str, int]:
     for record in read_records(path):
         totals["rows"] += 1
         totals["refused"] += "error" in record
-        totals["context_full"] += "context_full" in record
-        totals["generated_tokens"] += sum(
-            len(sample["tokens"]) for sample in record.get("samples", [record])
-        )
+        samples = record.get("samples", [record])
+        totals["context_full"] += any("context_full" in sample for sample in samples)
+        totals["generated_tokens"] += sum(len(sample["tokens"]) for sample in samples)
         totals["references"] += "reference" in record
         totals["matches"] += record.get("exact_match", False)
     return totals

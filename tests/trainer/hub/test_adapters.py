@@ -32,7 +32,10 @@ def tuned_with_new_tokens(special=(), **changes):
     return base
 
 
-@pytest.mark.parametrize("changes", [{"tie_word_embeddings": True}, {"vocab_size": 264}])
+@pytest.mark.parametrize(
+    "changes",
+    [{"tie_word_embeddings": True}, pytest.param({"vocab_size": 264}, marks=pytest.mark.extended)],
+)
 def test_new_tokens_are_learned_under_lora_and_survive_both_exports(changes):
     base = tuned_with_new_tokens(**changes)
     table = arrays("job", 40)["params.embedding"]
@@ -51,6 +54,7 @@ def test_new_tokens_are_learned_under_lora_and_survive_both_exports(changes):
     assert '"rows.jsonl"' in card and str(pathlib.Path.cwd()) not in card
 
 
+@pytest.mark.extended
 def test_markers_that_a_base_model_has_already_are_learned_under_lora():
     base = tuned_with_new_tokens(("<|im_end|>", "<unused>"), tie_word_embeddings=True)
     before, after = (

@@ -133,6 +133,7 @@ def test_seeded_samples_do_not_depend_on_slots_neighbours_prefixes_preemption_or
     assert statistics.preemptions and statistics.draft_tokens_accepted
 
 
+@pytest.mark.extended
 def test_an_accelerators_forms_give_the_same_tokens(monkeypatch):
     monkeypatch.setattr(target.Target, "of", lambda device: target.ANY_ACCELERATOR)
     kind = "window and prefix"

@@ -64,6 +64,7 @@ def test_a_damaged_foreign_or_unwritable_cache_costs_only_a_compile():
     assert library._read(activation) and library._read(handle)
 
 
+@pytest.mark.extended
 def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
     knobs = "seq_len=200", "model_dim=128", "num_experts=4", "num_train_steps=2"
     runs = []

@@ -77,7 +77,8 @@ def scored_by_the_engine(experiment, job, tokens, **knobs):
     return -np.mean([x for x in row["prompt_logprobs"] if x is not None])
 
 
-@pytest.mark.parametrize("precision", ["int8", pytest.param("fp8", marks=pytest.mark.extended)])
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.extended
 def test_a_checkpoint_opens_under_any_precision_and_decodes_as_it_evaluates(precision):
     tokens = list(range(40, 72))
     np.save("a.npy", tokens)

@@ -104,6 +104,7 @@ def test_status_is_true_when_its_files_are_damaged(job):
     assert meshloop.status(job)["state"] == "stopped"
 
 
+@pytest.mark.extended
 def test_a_sweep_survives_a_full_disk_and_damage(experiment, monkeypatch):
     def sweep(*rates):
         return meshloop.sweep(experiment, "job", space={"learning_rate": rates})

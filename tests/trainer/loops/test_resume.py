@@ -146,6 +146,7 @@ def test_a_checkpoint_opens_after_the_defaults_have_changed(job, monkeypatch):
         meshloop.evaluate(Tiny(num_heads=2), job)
 
 
+@pytest.mark.extended
 def test_expired_checkpoints_can_be_moved_instead_of_deleted(job):
     knobs = {"save_max_to_keep": 2, "save_keep_interval_duration": None}
     train_and_evaluate(Tiny(num_train_steps=8, **knobs), job, checkpoint_todelete_subdir="old")

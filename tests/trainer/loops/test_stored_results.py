@@ -123,6 +123,7 @@ def change_one_thing_at_a_time(seed, count, capsys):
         assert REUSED in capsys.readouterr().err
 
 
+@pytest.mark.extended
 def test_after_any_change_each_mode_equals_a_fresh_folders(capsys):
     change_one_thing_at_a_time(0, 2, capsys)
 

@@ -76,6 +76,7 @@ def test_a_full_job_scores_its_reference_once_and_keeps_no_copy(knobs, monkeypat
     assert_same_state(arrays("resumed", 6), arrays("whole", 6))
 
 
+@pytest.mark.extended
 def test_the_reference_of_an_adapter_is_that_adapter_as_the_job_began(knobs):
     rows = [{"prompt": x["prompt"], "completion": x["chosen"]} for x in pair_rows(14)]
     knobs |= {"lora_rank": 2, "learning_rate": 0.03, "num_train_steps": 2, "seq_len": 64}

@@ -34,7 +34,7 @@ def _load(spec: str) -> Any:
     if not split:
         raise UserError(f"{spec} names no split. Write it as hf:{source}@train.")
     try:
-        with imports.without_torch():
+        with imports.without("torch"):
             import datasets
     except ImportError:
         raise UserError(
