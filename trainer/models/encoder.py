@@ -72,6 +72,12 @@ class Encoder(Transformer):
         return self.embed(batch)
 
     @nn.nowrap
+    def rows_at_once(self, batch: Batch) -> int | None:
+        """Encoders are narrow, so with fewer rows the threads would often wait between kernels."""
+        rows = super().rows_at_once(batch)
+        return rows and 2 * rows
+
+    @nn.nowrap
     def _has_token_head(self) -> bool:
         return self.arch.predicts_tokens
 
