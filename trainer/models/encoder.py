@@ -11,7 +11,7 @@ from ..core.protocols import Batch, Metrics
 from ..kernels.activations import activate
 from ..layers import Context, Linear, weight
 from .config import Architecture
-from .transformer import InputEmbeddings, Transformer
+from .transformer import Transformer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -81,13 +81,6 @@ class Encoder(Transformer):
     def _has_token_head(self) -> bool:
         return self.arch.predicts_tokens
 
-    def _embed(
-        self,
-        tokens: jax.Array,
-        positions: jax.Array | None,
-        segment_ids: jax.Array | None,
-        row_keys: jax.Array | None,
-        embeddings: InputEmbeddings | None,
-    ) -> tuple[jax.Array, Context]:
-        x, context = super()._embed(tokens, positions, segment_ids, row_keys, embeddings)
-        return x, context.without_padding()
+    @nn.nowrap
+    def _complete(self, context: Context, tokens: jax.Array) -> Context:
+        return context.without_padding()

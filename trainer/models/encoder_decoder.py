@@ -21,7 +21,7 @@ from ..layers.dropout import fold
 from . import costs
 from .config import Architecture
 from .decoder import Decoder, SplitParams
-from .transformer import Call, InputEmbeddings, current_call
+from .transformer import Call, current_call
 
 _ENCODER_KEYS = 2**20  # Folded into the row keys, to keep them apart from the decoder's layers'.
 
@@ -71,7 +71,7 @@ class EncoderDecoder(Decoder):
         """The encoder's output, [batch, time, width]. Segment 0 is padding."""
         with current_call.set(Call()):
             inputs = tokens, None, segment_ids, fold(row_keys, _ENCODER_KEYS), None
-            x, context = super()._embed(*inputs)
+            x, context = self._embed(*inputs)
             bias = self._bias(self.encoder_biases, len(tokens), tokens.shape[1], causal=False)
             x = self._run_blocks(x, context.without_padding().replace(bias=bias), self.stacks[0])
         return self.encoder_norm(x)
@@ -86,20 +86,13 @@ class EncoderDecoder(Decoder):
         ids = batch.get("source_segment_ids", jnp.ones_like(batch["source"]))
         return Encoded(self.encode(batch["source"], ids, row_keys), ids)
 
-    def _embed(
-        self,
-        tokens: jax.Array,
-        positions: jax.Array | None,
-        segment_ids: jax.Array | None,
-        row_keys: jax.Array | None,
-        embeddings: InputEmbeddings | None,
-    ) -> tuple[jax.Array, Context]:
-        x, context = super()._embed(tokens, positions, segment_ids, row_keys, embeddings)
+    @nn.nowrap
+    def _complete(self, context: Context, tokens: jax.Array) -> Context:
         length = context.placement.capacity if context.placement else tokens.shape[1]
         context = context.replace(bias=self._bias(self.decoder_biases, len(tokens), length, True))
-        if segment_ids is None and not context.placement:
+        if context.segment_ids is None and not context.placement:
             context = context.replace(segment_ids=jnp.ones_like(tokens))
-        return x, context.without_padding()
+        return context.without_padding()
 
     @nn.nowrap
     def _bias(self, table: jax.Array, rows: int, length: int, causal: bool) -> jax.Array:

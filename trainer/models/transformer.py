@@ -77,7 +77,7 @@ class Transformer(nn.Module):
     ) -> jax.Array:
         """The last hidden states, [batch, time, width]. Decoding passes only the new tokens."""
         x, context = self._embed(tokens, positions, segment_ids, row_keys, embeddings)
-        return self.normalize(self._run_blocks(x, context, self.stacks[-1]))
+        return self.normalize(self._run_blocks(x, self._complete(context, tokens), self.stacks[-1]))
 
     def embed_tokens(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
         x = look_up(self.token_table, tokens, "vocab", self.config.dtype)
@@ -165,6 +165,11 @@ class Transformer(nn.Module):
 
     def _encoded(self, batch: Batch, row_keys: jax.Array | None) -> Encoded | None:
         return None
+
+    @nn.nowrap
+    def _complete(self, context: Context, tokens: jax.Array) -> Context:
+        """Adds what the blocks of this kind of model need."""
+        return context
 
     def _embed(
         self,

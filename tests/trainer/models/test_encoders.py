@@ -203,3 +203,18 @@ def test_alpaca_rows_give_sources_and_targets():
     _, data = prepared(T5, [{"instruction": "w1", "input": "w2", "output": "w3"}])
     source, target = (set(side.ids.tolist()) for side in data.group(0).sequences)
     assert {4, 5} <= source and 6 in target - source
+
+
+def test_a_change_of_the_folders_modules_is_not_served_a_stored_result():
+    folder, path = write_random(BERT), write_lines("a.jsonl", [{"text": "w1 w2 w3 w4"}])
+
+    def embedded():
+        meshloop.infer(hf.Pretrained(pretrained=folder, eval_files=path, mesh=None), "job")
+        return tuple(read_lines("job/output/validation/predict_0.jsonl")[0]["embedding"])
+
+    found = {embedded()}
+    for mode in ("cls", "max"):
+        write_modules(folder, pooling_mode=mode)
+        found.add(embedded())
+    edit_json(folder / "sentence_bert_config.json", max_seq_length=4)
+    assert len(found | {embedded()}) == 4
